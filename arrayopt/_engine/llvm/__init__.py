@@ -1,0 +1,1 @@
+"""The CPU back end: passes compiled by llvmlite, and run on several threads."""

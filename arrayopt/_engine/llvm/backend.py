@@ -1,0 +1,121 @@
+"""Binds compiled passes to NumPy arrays."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._typing import Array
+from ..backend import Leaf, Reader, Runner, Store, Table, Watch
+from ..fused import FusedBackend, FusedRunner, Slab
+from ..passes import Launch, Pass
+from . import source, threads
+from .headers import ArrayHeader, NativeReader
+from .jit import NativeCode
+from .launch import Job, launcher
+from .vectors import VECTOR_BYTES
+
+CHUNK = 8192
+"""Elements. Changing it changes how sums round."""
+BYTES_PER_THREAD = 256 * 1024
+"""A thread is worth calling when it gets at least this much to read and write."""
+BYTES_WORTH_RELEASING_GIL = 64 * 1024
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(text: str) -> NativeCode:
+    return NativeCode(text)
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(step: Pass, dtype: str) -> NativeCode:
+    return _compile(source.module({"kernel": step}, dtype))
+
+
+class LlvmRunner(FusedRunner):
+    @functools.cached_property
+    def _chunks(self) -> NDArray[np.int64]:
+        return self.chunks(CHUNK)
+
+    def bind(self, step: Pass) -> Launch:
+        dtype, chunks, table = self.store.leaves[0].dtype, self._chunks, self.table
+        code = _kernel(step, dtype)
+        columns = [
+            table.addresses[table.columns[stream.name] :].ctypes.data
+            for stream in step.streams
+            if not stream.is_state
+        ]
+        streams = (ctypes.c_int64 * len(step.streams))(*columns)
+        arguments = (ctypes.c_double * step.argument_count)()
+        partials = (ctypes.c_double * (len(chunks) * len(step.sums)))()
+        traffic = int(chunks[:, 2].sum()) * len(step.streams) * np.dtype(dtype).itemsize
+        job = Job(
+            kernel=code.address("kernel"),
+            streams=ctypes.addressof(streams),
+            arguments=ctypes.addressof(arguments),
+            chunks=chunks.ctypes.data,
+            chunk_count=len(chunks),
+            partials=ctypes.addressof(partials),
+            sum_count=len(step.sums),
+            releases_gil=traffic >= BYTES_WORTH_RELEASING_GIL,
+        )
+        find_slabs = self.slab_finder(step)
+        slabs = find_slabs(self.store) if self.in_place else []
+        for i, (_, address) in enumerate(slabs, len(columns)):
+            streams[i] = address
+        held = code, streams, arguments, chunks, partials, table.addresses, slabs
+        launch = _with_threads(launcher().bind(job, held), job, traffic)
+        if self.in_place or len(columns) == len(streams):
+            return launch
+
+        def launch_on_current_store(*numbers: float) -> tuple[float, ...]:
+            slabs = find_slabs(self.store)
+            for i, (_, address) in enumerate(slabs, len(columns)):
+                streams[i] = address
+            return launch(*numbers)
+
+        return launch_on_current_store
+
+
+def _with_threads(launch: Launch, job: Job, traffic: int) -> Launch:
+    useful = min(traffic // BYTES_PER_THREAD, job.chunk_count)
+    if useful < 2 or (count := min(useful, threads.available_threads())) < 2:
+        return launch
+    pool = threads.pool()
+    pool.enlist(job, count)
+
+    def launch_on_pool(*numbers: float) -> tuple[float, ...]:
+        pool.staff(count)  # a fork ends the workers
+        return launch(*numbers)
+
+    return launch_on_pool
+
+
+class LlvmBackend(FusedBackend):
+    name = "llvm"
+
+    def runner(
+        self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
+    ) -> Runner:
+        return LlvmRunner(table, store, rows, in_place)
+
+    def reader(
+        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
+    ) -> Reader:
+        return NativeReader(arrays, watches, addresses)
+
+    def slab(self, size: int, like: Leaf, *, zeroed: bool) -> Slab:
+        array = (np.zeros if zeroed else np.empty)(size + VECTOR_BYTES // 4, like.dtype)
+        address = ArrayHeader.from_address(id(array)).data
+        return array, address + -address % VECTOR_BYTES
+
+    def empty(self, leaf: Leaf) -> Array:
+        return np.empty(leaf.shape, leaf.dtype, leaf.order)
+
+    def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
+        shapes = [leaf.shape for leaf in leaves]
+        dtypes = [np.dtype(leaf.dtype) for leaf in leaves]
+        orders = [leaf.order for leaf in leaves]
+        return lambda: list(map(np.empty, shapes, dtypes, orders))

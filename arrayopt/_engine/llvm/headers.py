@@ -1,0 +1,251 @@
+"""Reads NumPy's array headers in native code, at nanoseconds an array.
+
+It decides nothing: it only tells whether arrays are still what the checks in Python accepted.
+"""
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._typing import Array
+from ..backend import CHANGED, MOVED, SAME, Reader, Watch
+from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields
+
+_OBJECT_HEAD = (
+    ("_references", ctypes.c_char * (object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p))),
+    ("type", ctypes.c_void_p),
+)
+
+
+class ArrayHeader(ctypes.Structure):
+    """The start of PyArrayObject, which is part of NumPy's binary interface."""
+
+    _fields_ = (
+        *_OBJECT_HEAD,
+        ("data", ctypes.c_void_p),
+        ("ndim", ctypes.c_int32),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("base", ctypes.c_void_p),
+        ("dtype", ctypes.c_void_p),
+        ("flags", ctypes.c_int32),
+    )
+
+
+class DtypeHeader(ctypes.Structure):
+    """The start of PyArray_Descr. `identity` spans its kind, byte order and type number."""
+
+    _fields_ = (*_OBJECT_HEAD, ("scalar_type", ctypes.c_void_p), ("identity", ctypes.c_int64))
+
+
+ALIGNED, WRITEABLE = 0x100, 0x400
+UNWATCHED, PARAMETER, GRADIENT = 0, 1, 2
+
+
+class _Expected(ctypes.Structure):
+    _fields_ = (
+        ("type", ctypes.c_void_p),
+        ("dtype", ctypes.c_int64),
+        ("ndim", ctypes.c_int32),
+        ("flags", ctypes.c_int32),  # those that must be set
+        ("axes", ctypes.c_void_p),  # a length and a stride for each
+        ("role", ctypes.c_int64),
+        ("low", ctypes.c_int64),
+        ("high", ctypes.c_int64),
+    )
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (
+        ("expected", ctypes.c_void_p),
+        ("count", ctypes.c_int64),
+        ("addresses", ctypes.c_void_p),
+        ("approved", ctypes.c_void_p),  # the addresses at which the parameters were disjoint
+        ("starts", ctypes.c_void_p),
+        ("ends", ctypes.c_void_p),
+        ("regions", ctypes.c_int64),
+    )
+
+
+_SOURCE = f"""
+define internal i1 @matches(ptr %array, ptr %want) nounwind {{
+entry:
+  {fields(ArrayHeader, "array", "ndim", "shape", "strides", "dtype", "flags")}
+  {fields(_Expected, "want", "dtype", "ndim", "flags", "axes")}
+  {fields(DtypeHeader, "array.dtype", "identity")}
+  %flags = and i32 %array.flags, %want.flags
+  %same.flags = icmp eq i32 %flags, %want.flags
+  %same.dtype = icmp eq i64 %array.dtype.identity, %want.dtype
+  %same.ndim = icmp eq i32 %array.ndim, %want.ndim
+  %same.kind = and i1 %same.flags, %same.dtype
+  %same = and i1 %same.kind, %same.ndim
+  br i1 %same, label %test, label %no
+test:
+  %i = phi i32 [0, %entry], [%next, %axis]
+  %more = icmp slt i32 %i, %want.ndim
+  br i1 %more, label %axis, label %yes
+axis:
+  %length.at = getelementptr i64, ptr %array.shape, i32 %i
+  %stride.at = getelementptr i64, ptr %array.strides, i32 %i
+  %want.length.at = getelementptr [2 x i64], ptr %want.axes, i32 %i, i32 0
+  %want.stride.at = getelementptr [2 x i64], ptr %want.axes, i32 %i, i32 1
+  %length = load i64, ptr %length.at
+  %stride = load i64, ptr %stride.at
+  %want.length = load i64, ptr %want.length.at
+  %want.stride = load i64, ptr %want.stride.at
+  %same.length = icmp eq i64 %length, %want.length
+  %same.stride = icmp eq i64 %stride, %want.stride
+  %same.axis = and i1 %same.length, %same.stride
+  %next = add i32 %i, 1
+  br i1 %same.axis, label %test, label %no
+yes:
+  ret i1 true
+no:
+  ret i1 false
+}}
+
+; Finds the first region that ends after %start. The last region is beyond every address.
+define internal i1 @touches(ptr %context, i64 %start, i64 %end) nounwind {{
+entry:
+  {fields(_Context, "context", "starts", "ends", "regions")}
+  br label %test
+test:
+  %low = phi i64 [0, %entry], [%low.next, %halve]
+  %high = phi i64 [%context.regions, %entry], [%high.next, %halve]
+  %open = icmp slt i64 %low, %high
+  br i1 %open, label %halve, label %found
+halve:
+  %twice = add i64 %low, %high
+  %middle = lshr i64 %twice, 1
+  %after = add i64 %middle, 1
+  %middle.at = getelementptr i64, ptr %context.ends, i64 %middle
+  %middle.end = load i64, ptr %middle.at
+  %before = icmp sle i64 %middle.end, %start
+  %low.next = select i1 %before, i64 %after, i64 %low
+  %high.next = select i1 %before, i64 %high, i64 %middle
+  br label %test
+found:
+  %region.at = getelementptr i64, ptr %context.starts, i64 %low
+  %region = load i64, ptr %region.at
+  %touching = icmp slt i64 %region, %end
+  ret i1 %touching
+}}
+
+define internal i64 @read_one(ptr %context, ptr %array, i64 %i) nounwind {{
+entry:
+  {fields(_Context, "context", "expected", "addresses", "approved")}
+  %want = getelementptr [{ctypes.sizeof(_Expected)} x i8], ptr %context.expected, i64 %i
+  {fields(_Expected, "want", "type", "axes", "role", "low", "high")}
+  {fields(ArrayHeader, "array", "type")}
+  %same.type = icmp eq ptr %array.type, %want.type
+  br i1 %same.type, label %typed, label %changed
+typed:
+  %is_none = icmp eq ptr %want.axes, null
+  br i1 %is_none, label %same, label %compare
+compare:
+  %matching = call i1 @matches(ptr %array, ptr %want)
+  br i1 %matching, label %note, label %changed
+note:
+  {field_addresses(ArrayHeader, "array", "data")}
+  %address = load i64, ptr %array.data.at
+  %address.at = getelementptr i64, ptr %context.addresses, i64 %i
+  store i64 %address, ptr %address.at
+  switch i64 %want.role, label %same [i64 {PARAMETER}, label %stays i64 {GRADIENT}, label %apart]
+stays:
+  %approved.at = getelementptr i64, ptr %context.approved, i64 %i
+  %approved = load i64, ptr %approved.at
+  %stayed = icmp eq i64 %address, %approved
+  br i1 %stayed, label %same, label %moved
+apart:
+  %start = add i64 %address, %want.low
+  %end = add i64 %address, %want.high
+  %touching = call i1 @touches(ptr %context, i64 %start, i64 %end)
+  br i1 %touching, label %moved, label %same
+same:
+  ret i64 {SAME}
+moved:
+  ret i64 {MOVED}
+changed:
+  ret i64 {CHANGED}
+}}
+
+define ptr @read_headers(ptr %self, ptr %args, i64 %count) nounwind {{
+entry:{BUILTIN_PROLOGUE}
+  {fields(_Context, "context", "count")}
+  %list = load ptr, ptr %args
+  %size = call i64 @PyList_Size(ptr %list)
+  %same.size = icmp eq i64 %size, %context.count
+  br i1 %same.size, label %loop, label %done
+loop:
+  %i = phi i64 [0, %entry], [%next, %loop]
+  %so_far = phi i64 [{SAME}, %entry], [%worst, %loop]
+  %array = call ptr @PyList_GetItem(ptr %list, i64 %i)
+  %one = call i64 @read_one(ptr %context, ptr %array, i64 %i)
+  %worse = icmp sgt i64 %one, %so_far
+  %worst = select i1 %worse, i64 %one, i64 %so_far
+  %next = add i64 %i, 1
+  %more = icmp slt i64 %next, %size
+  br i1 %more, label %loop, label %done
+done:
+  %verdict = phi i64 [{CHANGED}, %entry], [%worst, %loop]
+  %result = call ptr @PyLong_FromLongLong(i64 %verdict)
+  ret ptr %result
+}}
+
+declare i64 @PyList_Size(ptr)
+declare ptr @PyList_GetItem(ptr, i64)
+declare ptr @PyLong_FromLongLong(i64)"""
+
+
+@functools.cache
+def _builtin() -> Builtin:
+    return Builtin(_SOURCE, "read_headers")
+
+
+class NativeReader(Reader):
+    """Each array is None or exactly an ndarray."""
+
+    def __init__(
+        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
+    ) -> None:
+        self._addresses = addresses
+        self._approved = np.zeros_like(addresses)
+        self._bounds = np.full((2, len(arrays) + 1), np.iinfo(np.int64).max)
+        axes = [
+            () if array is None else tuple(zip(array.shape, array.strides, strict=True))
+            for array in arrays
+        ]
+        all_axes = np.array([(0, 0), *(axis for each in axes for axis in each)], np.int64)
+        next_axis = all_axes[1:].ctypes.data if len(all_axes) > 1 else all_axes.ctypes.data
+        expected = (_Expected * len(arrays))()
+        for i, (array, want) in enumerate(zip(arrays, expected, strict=True)):
+            want.type = id(type(array))
+            if array is None:
+                continue
+            want.dtype = DtypeHeader.from_address(id(array.dtype)).identity
+            want.ndim, want.axes = array.ndim, next_axis
+            want.flags = ALIGNED if array.flags.aligned else 0
+            next_axis += array.ndim * all_axes.strides[0]
+            if i in watches:
+                is_parameter, want.low, want.high = watches[i]
+                want.role = PARAMETER if is_parameter else GRADIENT
+                want.flags |= WRITEABLE if is_parameter else 0
+        self._context = _Context(
+            ctypes.addressof(expected),
+            len(arrays),
+            addresses.ctypes.data,
+            self._approved.ctypes.data,
+            self._bounds[0].ctypes.data,
+            self._bounds[1].ctypes.data,
+        )
+        held = expected, all_axes, addresses, self._approved, self._bounds
+        self.read = _builtin().bind(self._context, held)  # type: ignore[method-assign]
+
+    def approve(self, starts: list[int], ends: list[int]) -> None:
+        self._bounds[:, : len(starts)] = starts, ends
+        self._bounds[:, len(starts)] = np.iinfo(np.int64).max
+        self._context.regions = len(starts)
+        self._approved[:] = self._addresses

@@ -1,0 +1,118 @@
+"""All our use of llvmlite, and the glue between generated code and Python."""
+
+import ctypes
+import functools
+import os
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding
+
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-compilation
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@functools.cache
+def _host() -> Callable[[], Any]:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return functools.partial(
+        binding.Target.from_default_triple().create_target_machine,
+        cpu=binding.get_host_cpu_name(),
+        features=binding.get_host_cpu_features().flatten(),
+        jit=True,
+    )
+
+
+class NativeCode:
+    """Compiled IR. Its functions live as long as this object does.
+
+    The IR is already vectorised, so it goes straight to code generation.
+    """
+
+    def __init__(self, source: str) -> None:
+        with _lock:
+            machine = _host()()
+            for name in re.findall(r"declare \w+ @(Py\w+)", source):
+                function = getattr(ctypes.pythonapi, name)
+                binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+            module = binding.parse_assembly(source)
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            self._engine = binding.create_mcjit_compiler(module, machine)
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with _lock:
+            return int(self._engine.get_function_address(name))
+
+
+def python_api(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of Python's stable C API."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_METH_FASTCALL = 0x80
+_new_builtin = python_api(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)
+
+BUILTIN_PROLOGUE = """
+  %context.object = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %context = call ptr @PyLong_AsVoidPtr(ptr %context.object)"""
+BUILTIN_DECLARATIONS = """
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyLong_AsVoidPtr(ptr)"""
+
+
+class Builtin:
+    """Turns `ptr f(ptr %self, ptr %args, i64 %count)` into Python built-in functions.
+
+    Calling one costs a fraction of a ctypes call, which would be most of a small step.
+    """
+
+    def __init__(self, source: str, name: str) -> None:
+        self._code = NativeCode(source + BUILTIN_DECLARATIONS)
+        self._definition = _MethodDefinition(
+            name.encode(), self._code.address(name), _METH_FASTCALL, None
+        )
+        # Built-ins read their definition even while they are destroyed, so it is never freed.
+        python_api("Py_IncRef", None, ctypes.py_object)(self)
+
+    def bind(self, context: ctypes.Structure, *keep_alive: Any) -> Callable[..., Any]:
+        """A function whose `BUILTIN_PROLOGUE` finds `context`."""
+        held = (ctypes.addressof(context), context, keep_alive)
+        return _new_builtin(ctypes.addressof(self._definition), held, None)  # type: ignore[no-any-return]
+
+
+def fields(structure: type[ctypes.Structure], base: str, *names: str) -> str:
+    """IR that defines `%base.name.at`, a field's address, and `%base.name`, its value."""
+    kinds = {name: kind for name, kind, *_ in structure._fields_}
+    lines = []
+    for name in names:
+        kind = "ptr" if kinds[name] is ctypes.c_void_p else f"i{8 * ctypes.sizeof(kinds[name])}"
+        lines.append(field_addresses(structure, base, name))
+        lines.append(f"%{base}.{name} = load {kind}, ptr %{base}.{name}.at")
+    return "\n  ".join(lines)
+
+
+def field_addresses(structure: type[ctypes.Structure], base: str, *names: str) -> str:
+    """IR that defines `%base.name.at` alone."""
+    return "\n  ".join(
+        f"%{base}.{name}.at = getelementptr i8, ptr %{base}, i64 {getattr(structure, name).offset}"
+        for name in names
+    )

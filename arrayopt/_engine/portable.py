@@ -1,0 +1,132 @@
+"""The portable back end: passes are interpreted with the arrays' own namespace."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._math import widest_float
+from .._typing import Array
+from .backend import Backend, Leaf, Reader, Runner, Store, Table, Watch
+from .operations import OPERATIONS
+from .passes import Launch, Pass, Stream
+
+
+class PortableStore(Store):
+    """A list of separate arrays for each field."""
+
+    __slots__ = ()
+
+    def field(self, name: str) -> list[Array]:
+        if name not in self.fields:
+            xp = self.backend.library.xp
+            self.fields[name] = [
+                xp.zeros(leaf.shape, dtype=getattr(xp, leaf.dtype), device=leaf.device)
+                for leaf in self.leaves
+            ]
+        return self.fields[name]  # type: ignore[no-any-return]
+
+    def read(self, name: str, slot: int) -> Array:
+        return self.field(name)[slot]
+
+    def write(self, name: str, slot: int, array: Array) -> None:
+        leaf, backend = self.leaves[slot], self.backend
+        self.field(name)[slot] = backend.duplicate(backend.library.adopt(array, leaf.device), leaf)
+
+    def successor(self) -> Self:
+        new = type(self)(self.backend, self.leaves)
+        new.fields = {name: arrays.copy() for name, arrays in self.fields.items()}
+        return new
+
+
+class PortableRunner(Runner):
+    store: PortableStore
+
+    def bind(self, step: Pass) -> Launch:
+        xp, leaf = self.store.backend.library.xp, self.store.leaves[0]
+        dtype, wide = getattr(xp, leaf.dtype), widest_float(xp, leaf.device)
+        outputs = [*step.sums, *(value for _, value in step.stores)]
+        last_use = {j: i for i, each in enumerate(step.instructions) for j in each.operands}
+
+        def evaluate(row: tuple[int, int], scalars: dict[int, Array]) -> list[Array]:
+            values = scalars.copy()
+            for i, (operation, operands, detail) in enumerate(step.instructions):
+                if operation == "load":
+                    array = self._load(detail, row)
+                    # What is stored as it was loaded must not stay tied to its source.
+                    values[i] = xp.astype(array, dtype, copy=i in outputs)
+                elif i not in scalars:
+                    function = getattr(xp, OPERATIONS[operation].array_api)
+                    values[i] = function(*(values[j] for j in operands))
+                    for j in set(operands).difference(outputs):
+                        if last_use[j] == i:
+                            del values[j]
+            return [values[i] for i in outputs]
+
+        @np.errstate(all="ignore")  # a warning turned into an error would leave half a step
+        def launch(*arguments: float) -> tuple[float, ...]:
+            scalars = {
+                i: xp.asarray(
+                    float(arguments[detail] if operation == "argument" else detail),
+                    dtype=dtype,
+                    device=leaf.device,
+                )
+                for i, (operation, _, detail) in enumerate(step.instructions)
+                if operation in ("argument", "constant")
+            }
+            sums = [0.0] * len(step.sums)
+            for row in self.rows:
+                results = evaluate(row, scalars)
+                for i in range(len(sums)):
+                    sums[i] = sums[i] + xp.sum(results[i], dtype=wide)
+                for (stream, _), result in zip(step.stores, results, strict=False):
+                    self._store(stream, row, result)
+            return tuple(map(float, sums))
+
+        return launch
+
+    def _load(self, stream: Stream, row: tuple[int, int]) -> Array:
+        if stream.is_state:
+            return self.store.read(stream.name, row[1])
+        return self.table.arrays[self.table.columns[stream.name] + row[0]]
+
+    def _store(self, stream: Stream, row: tuple[int, int], value: Array) -> None:
+        if isinstance(value, np.generic):  # NumPy's arithmetic turns 0-d arrays into scalars
+            value = np.asarray(value)
+        if self.in_place:
+            self._load(stream, row)[...] = value
+        elif stream.is_state:
+            self.store.field(stream.name)[row[1]] = value
+        else:
+            self.table.arrays[self.table.columns[stream.name] + row[0]] = value
+
+
+class PortableBackend(Backend):
+    name = "array-api"
+
+    def store(self, leaves: tuple[Leaf, ...]) -> Store:
+        return PortableStore(self, leaves)
+
+    def runner(
+        self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
+    ) -> Runner:
+        return PortableRunner(table, store, rows, in_place)
+
+    def reader(
+        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
+    ) -> Reader:
+        return Reader(self.library, arrays, list(watches), addresses)
+
+    def can_run_on(self, array: Array, leaf: Leaf) -> bool:
+        return True
+
+    def empty(self, leaf: Leaf) -> Array:
+        xp = self.library.xp
+        return xp.empty(leaf.shape, dtype=getattr(xp, leaf.dtype), device=leaf.device)
+
+    def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Any]]:
+        return lambda: [None] * len(leaves)  # the pass makes its own results
+
+    def duplicate(self, array: Array, leaf: Leaf) -> Array:
+        return self.library.xp.asarray(array, copy=True)

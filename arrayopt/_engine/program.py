@@ -1,0 +1,131 @@
+"""A recorded step: a Python function that grows a branch whenever a run first needs one."""
+
+import math
+import threading
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .passes import Launch, Pass
+from .trace import Exchange, Trace, Undecided
+
+Prepared: TypeAlias = tuple[Launch, tuple[float, ...], tuple[Any, ...]]
+"""A step that has passed every check: its writing pass, that pass's arguments, and its results."""
+
+Run: TypeAlias = Generator[tuple[str, tuple[float, ...]], Sequence[float], Prepared]
+
+
+class Refused(Exception):
+    """A requirement of the step failed, before anything was written."""
+
+
+class Unexplored(Exception):
+    """The run reached a branch that is not recorded. Call `explore`, and run it again."""
+
+    def __init__(self, program: "Program", decisions: tuple[bool, ...]) -> None:
+        self.program, self.decisions = program, decisions
+
+    def explore(self) -> None:
+        self.program.explore(self.decisions)
+
+
+class _Segment(NamedTuple):
+    lines: list[str | Exchange]
+    condition: str | None
+
+
+class Program:
+    """Only reads until it returns, so a run can be abandoned or repeated at any point.
+
+    `alone(launchers, *parameters)` runs it for a whole model. `together` is the same function as
+    a generator, for one part of a model, to be driven by `run_together`.
+    """
+
+    alone: Callable[..., Prepared]
+    together: Callable[..., Run]
+
+    def __init__(self, record: Callable[[Trace], None], parameters: str, dtype: str) -> None:
+        self._record, self._parameters, self._dtype = record, parameters, dtype
+        self._segments: dict[tuple[bool, ...], _Segment] = {}
+        self._scope: dict[str, Any] = {"Refused": Refused, "Unexplored": Unexplored, "self": self}
+        self._names: dict[Any, str] = {}
+        self._lock = threading.Lock()
+        self.explore(())
+
+    def explore(self, decisions: tuple[bool, ...]) -> None:
+        with self._lock:
+            trace, condition = Trace(self._dtype, decisions, self._name_of), None
+            try:
+                self._record(trace)
+            except Undecided as stop:
+                condition = stop.condition
+            self._segments[decisions] = _Segment(trace.lines, condition)
+            self.alone = self._compile_on_first_call("alone")
+            self.together = self._compile_on_first_call("together")
+
+    def source(self, variant: str = "alone") -> str:
+        body = self._lines((), variant)
+        if variant == "together":
+            body.append("yield  # never reached; makes a step with no exchange a generator too")
+        return "\n    ".join([f"def {variant}(launchers, {self._parameters}):", *body])
+
+    def name_in_source(self, step: Pass) -> str:
+        return self._names[step]
+
+    def _compile_on_first_call(self, variant: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            with self._lock:
+                exec(compile(self.source(variant), "<recorded step>", "exec"), self._scope)
+                function = self._scope[variant]
+                setattr(self, variant, function)
+            return function(*arguments)
+
+        return call
+
+    def _name_of(self, thing: Any) -> str:
+        # Each recording repeats the path so far. Sharing names keeps that from adding passes.
+        key = (thing.instructions, thing.sums, thing.stores) if isinstance(thing, Pass) else thing
+        if key not in self._names:
+            label = getattr(thing, "__name__", "pass").strip("<>")
+            self._names[key] = self._names[thing] = name = f"{label}_{len(self._scope)}"
+            self._scope[name] = thing
+        return self._names[key]
+
+    def _lines(self, decisions: tuple[bool, ...], variant: str) -> list[str]:
+        if decisions not in self._segments:
+            return [f"raise Unexplored(self, {decisions})"]
+        recorded, condition = self._segments[decisions]
+        lines = [_spell(line, variant) for line in recorded]
+        if condition is None:
+            return lines
+        inner, outer = (self._lines((*decisions, taken), variant) for taken in (True, False))
+        if len(inner) > len(outer):  # Python limits how deep blocks nest
+            inner, outer, condition = outer, inner, f"not {condition}"
+        return [*lines, f"if {condition}:", *(f"    {line}" for line in inner), *outer]
+
+
+def _spell(line: str | Exchange, variant: str) -> str:
+    if isinstance(line, str):
+        return line
+    if variant == "alone":
+        return f"{line.targets} = {line.values}"
+    return f"{line.targets} = yield {line.scope!r}, {line.values}"
+
+
+def run_together(runs: Sequence[Run]) -> list[Prepared]:
+    """Advance the parts of a model side by side. This is the one place where their sums meet."""
+    prepared: dict[int, Prepared] = {}
+    answers: dict[int, Any] = dict.fromkeys(range(len(runs)))
+    while answers:
+        waiting: dict[str, dict[int, tuple[float, ...]]] = {}
+        for i, answer in answers.items():
+            try:
+                scope, values = runs[i].send(answer)
+                waiting.setdefault(scope, {})[i] = values
+            except StopIteration as end:
+                prepared[i] = end.value
+        answers = {}
+        for scope, parts in waiting.items():
+            columns = zip(*parts.values(), strict=True)
+            pooled = [math.hypot(*c) if scope == "norm" else sum(c) for c in columns]
+            answers |= dict.fromkeys(parts, pooled)
+    return [prepared[i] for i in range(len(runs))]

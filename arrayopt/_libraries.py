@@ -1,0 +1,130 @@
+"""What the array API leaves unsaid about each library: memory, writability and conversion."""
+
+import functools
+import importlib
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from ._typing import Array, Namespace
+
+
+class Library:
+    """Any array API library whose arrays live in host memory or cannot be written."""
+
+    def __init__(self, name: str, xp: Namespace) -> None:
+        self.name, self.xp = name, xp
+
+    def plain(self, array: Array) -> Array:
+        """The same memory as an ordinary array: no subclass, no autograd."""
+        return array
+
+    def adopt(self, value: Any, device: Any) -> Array:
+        """Bring host data, or an array of this library, to `device`."""
+        if library_of(value) is not self:
+            return self.xp.asarray(to_numpy(value), device=device, copy=True)
+        value = self.plain(value)
+        return value if self.device(value) == device else compat.to_device(value, device)
+
+    def device(self, array: Array) -> Any:
+        return compat.device(array)
+
+    def has_memory(self, array: Array) -> bool:
+        """Whether the array is a view of memory, and not an immutable or lazy value."""
+        return bool(compat.is_writeable_array(array) and not compat.is_lazy_array(array))
+
+    def is_writable(self, array: Array) -> bool:
+        return self.has_memory(array) and np.from_dlpack(array).flags.writeable
+
+    def address(self, array: Array) -> int:
+        return int(np.from_dlpack(array).ctypes.data)
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        """In bytes."""
+        return np.from_dlpack(array).strides
+
+    def header(self, array: Array) -> tuple[Any, ...]:
+        """All that the checks of a step depend on, except the address."""
+        strides = self.strides(array) if self.has_memory(array) else None
+        return array.shape, array.dtype, self.device(array), self.is_writable(array), strides
+
+
+class NumPy(Library):
+    def plain(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def adopt(self, value: Any, device: Any) -> Array:
+        return to_numpy(value)
+
+    def device(self, array: Array) -> Any:
+        return "cpu"
+
+    def has_memory(self, array: Array) -> bool:
+        return True
+
+    def is_writable(self, array: Array) -> bool:
+        return bool(array.flags.writeable)
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return array.strides  # type: ignore[no-any-return]
+
+
+class Torch(Library):
+    def plain(self, array: Array) -> Array:
+        # The result shares the version counter, so a pending backward pass sees our write.
+        return array.detach()
+
+    def is_writable(self, array: Array) -> bool:
+        return not array.is_inference() or self.xp.is_inference_mode_enabled()
+
+    def address(self, array: Array) -> int:
+        return int(array.data_ptr())
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(stride * array.element_size() for stride in array.stride())
+
+
+NUMPY = NumPy("numpy", np)
+_by_type: dict[type, Library | None] = {np.ndarray: NUMPY}
+
+
+def library_of(value: Any) -> Library | None:
+    """The library of an array; None for anything else, NumPy's scalars included."""
+    kind = type(value)
+    if kind not in _by_type:
+        if isinstance(value, np.ndarray):
+            _by_type[kind] = NUMPY
+        elif isinstance(value, np.generic) or not compat.is_array_api_obj(value):
+            _by_type[kind] = None
+        else:
+            _by_type[kind] = _library(compat.array_namespace(value).__name__)
+    return _by_type[kind]
+
+
+@functools.cache
+def _library(namespace: str) -> Library:
+    name = namespace.removeprefix("array_api_compat.").partition(".")[0]
+    return {"torch": Torch}.get(name, Library)(name, importlib.import_module(namespace))
+
+
+def to_numpy(value: Any) -> np.ndarray[Any, Any]:
+    """An array, a number, a list or a pandas object as a NumPy array, copied only if need be."""
+    library = library_of(value)
+    if library is None or library is NUMPY:
+        return np.asarray(value)
+    value = library.plain(value)
+    return np.from_dlpack(value, device="cpu") if library.has_memory(value) else np.asarray(value)
+
+
+def dtype_name(array: Array) -> str:
+    return _name_of(type(array.dtype), array.dtype)
+
+
+@functools.cache
+def _name_of(_kind: type, dtype: Any) -> str:
+    # `_kind` keeps the cache from comparing dtypes of different libraries.
+    return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
