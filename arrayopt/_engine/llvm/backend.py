@@ -19,9 +19,8 @@ from .vectors import VECTOR_BYTES
 
 CHUNK = 8192
 """Elements. Changing it changes how sums round."""
-BYTES_PER_THREAD = 256 * 1024
-"""A thread is worth calling when it gets at least this much to read and write."""
-BYTES_WORTH_RELEASING_GIL = 64 * 1024
+ELEMENTS_PER_THREAD = 4 * CHUNK
+"""A thread is worth calling when it gets at least this many."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -50,7 +49,7 @@ class LlvmRunner(FusedRunner):
         streams = (ctypes.c_int64 * len(step.streams))(*columns)
         arguments = (ctypes.c_double * step.argument_count)()
         partials = (ctypes.c_double * (len(chunks) * len(step.sums)))()
-        traffic = int(chunks[:, 2].sum()) * len(step.streams) * np.dtype(dtype).itemsize
+        size = int(chunks[:, 2].sum())
         job = Job(
             kernel=code.address("kernel"),
             streams=ctypes.addressof(streams),
@@ -59,14 +58,14 @@ class LlvmRunner(FusedRunner):
             chunk_count=len(chunks),
             partials=ctypes.addressof(partials),
             sum_count=len(step.sums),
-            releases_gil=traffic >= BYTES_WORTH_RELEASING_GIL,
+            releases_gil=size > CHUNK,
         )
         find_slabs = self.slab_finder(step)
         slabs = find_slabs(self.store) if self.in_place else []
         for i, (_, address) in enumerate(slabs, len(columns)):
             streams[i] = address
         held = code, streams, arguments, chunks, partials, table.addresses, slabs
-        launch = _with_threads(launcher().bind(job, held), job, traffic)
+        launch = _with_threads(launcher().bind(job, held), job, size)
         if self.in_place or len(columns) == len(streams):
             return launch
 
@@ -79,8 +78,8 @@ class LlvmRunner(FusedRunner):
         return launch_on_current_store
 
 
-def _with_threads(launch: Launch, job: Job, traffic: int) -> Launch:
-    useful = min(traffic // BYTES_PER_THREAD, job.chunk_count)
+def _with_threads(launch: Launch, job: Job, size: int) -> Launch:
+    useful = size // ELEMENTS_PER_THREAD
     if useful < 2 or (count := min(useful, threads.available_threads())) < 2:
         return launch
     pool = threads.pool()

@@ -12,6 +12,9 @@ from ..passes import Pass
 from .root import root_function
 from .vectors import Vectors
 
+READ_AHEAD = 4096
+"""Bytes. A pass that only reads has too few streams to keep memory busy by itself."""
+
 
 def module(passes: Mapping[str, Pass], dtype: str, heading: str = "") -> str:
     vectors = Vectors(dtype)
@@ -20,6 +23,7 @@ def module(passes: Mapping[str, Pass], dtype: str, heading: str = "") -> str:
     if any(each.operation == "root" for step in passes.values() for each in step.instructions):
         parts.append(root_function(vectors))
     declarations = """
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare {F} @llvm.fabs.{f}({F})
 declare {F} @llvm.sqrt.{f}({F})
 declare {F} @llvm.masked.load.{f}.p0(ptr, i32, {B}, {F})
@@ -129,6 +133,9 @@ class _Kernel:
                 lines.append(f"{value} = load {F}, ptr {at[detail]}, align {align}")
             values.append(value)
 
+        for pointer in at.values() if step.sums and not masked else ():
+            lines.append(f"{pointer}.ahead = getelementptr i8, ptr {pointer}, i64 {READ_AHEAD}")
+            lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}.ahead, i32 0, i32 3, i32 1)")
         for stream, i in step.stores:
             what = f"{F} {values[i]}, ptr {at[stream]}"
             if masked:

@@ -8,15 +8,18 @@ import atexit
 import ctypes
 import functools
 import os
-import platform
 import threading
 
 from .jit import NativeCode, field_addresses, fields, python_api
 from .launch import RUN_CHUNK, Job
 
 MAX_THREADS = 64
-SPINS = 4000
-"""How long a thread waits awake, in pauses of some tens of nanoseconds, before it sleeps."""
+WORKER_YIELDS = 100
+"""An idle worker offers its processor this often before it sleeps. Spinning instead would hold up
+the caller or BLAS, and make a training loop slower than with one thread."""
+CALLER_SPINS = 100_000
+"""The caller waits about a chunk's time for the last worker. A yield could cost it a time slice."""
+YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 NAP_MICROSECONDS = 20
 WAITING, CALLED, ASLEEP = 0, 1, 2
 
@@ -53,13 +56,6 @@ class _Shared(ctypes.Structure):
 
 
 def _source() -> str:
-    pause, pause_declaration = "", ""
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        pause = "call void @llvm.x86.sse2.pause()"
-        pause_declaration = "declare void @llvm.x86.sse2.pause()"
-    elif platform.machine().lower() in ("aarch64", "arm64"):
-        pause = "call void @llvm.aarch64.isb(i32 15)"
-        pause_declaration = "declare void @llvm.aarch64.isb(i32)"
     seat_type = f"[{ctypes.sizeof(_Seat)} x i8]"
     return f"""{RUN_CHUNK}
 
@@ -147,10 +143,9 @@ wait:
   %finished = icmp eq i64 %working, 0
   br i1 %finished, label %done, label %unfinished
 unfinished:
-  %patient = icmp slt i64 %spins, {SPINS}
+  %patient = icmp slt i64 %spins, {CALLER_SPINS}
   br i1 %patient, label %spin, label %nap
 spin:
-  {pause}
   %spins.next = add i64 %spins, 1
   br label %wait
 nap:
@@ -178,9 +173,9 @@ wait:
   %called = icmp eq i64 %signal, {CALLED}
   br i1 %called, label %answer, label %spin
 spin:
-  {pause}
+  call i32 @{YIELD}()
   %spins.next = add i64 %spins, 1
-  %patient = icmp slt i64 %spins, {SPINS}
+  %patient = icmp slt i64 %spins, {WORKER_YIELDS}
   br i1 %patient, label %wait, label %tire
 tire:
   %swap = cmpxchg ptr %seat.signal.at, i64 {WAITING}, i64 {ASLEEP} seq_cst seq_cst
@@ -212,7 +207,7 @@ done:
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
 declare void @PyThread_release_lock(ptr)
-{pause_declaration}"""
+declare i32 @{YIELD}()"""
 
 
 def _held_lock() -> int:

@@ -1,0 +1,31 @@
+"""Microseconds for `Optimizer.step`, float32, default settings. Only arrayopt checks its input.
+The ratio is the fastest peer's time over arrayopt's."""
+
+from functools import partial
+
+import numpy as np
+
+import arrayopt as ao
+
+from . import by_hand, peers
+from .timing import MODELS, print_header, print_row, race, random_arrays
+
+PEERS = ("NumPy", "jax.jit", "torch fused", "torch foreach", "torch.compile")
+
+
+def main() -> None:
+    print_header("rule", "model", "arrayopt", *PEERS, "floor", "ratio")
+    for rule in by_hand.FORMULAS:
+        for model, shapes in MODELS.items():
+            xs, gs = random_arrays(shapes, 0), random_arrays(shapes, 1)
+            opt = ao.Optimizer(getattr(ao, rule)())
+            times = race(
+                {
+                    "arrayopt": partial(opt.step, [x.copy() for x in xs], gs),
+                    "NumPy": by_hand.stepper(np, rule, xs, gs),
+                    **peers.frameworks(rule, xs, gs),
+                    "floor": peers.memory_floor(rule, sum(x.size for x in xs)),
+                }
+            )
+            ratio = min(times[peer] for peer in PEERS if peer in times) / times["arrayopt"]
+            print_row(rule, model, *map(times.get, ("arrayopt", *PEERS, "floor")), ratio)

@@ -1,0 +1,47 @@
+"""Microseconds for a whole iteration of a NumPy MLP with Adam, where the step's threads compete
+with those of BLAS."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import arrayopt as ao
+
+from . import by_hand
+from .timing import Step, print_header, print_row, race, random_arrays
+
+Weights = list[Any]
+
+
+def iteration(batch: int, hidden: int, step: Callable[[Weights, Weights], Any]) -> Step:
+    inputs, *weights = random_arrays([(batch, 784), (784, hidden), (hidden, 10)], 0)
+
+    def run() -> None:
+        active = np.maximum(inputs @ weights[0], 0)
+        error = np.tanh(active @ weights[1]) / batch
+        step(weights, [inputs.T @ ((error @ weights[1].T) * (active > 0)), active.T @ error])
+
+    run()
+    return run
+
+
+def pasted_adam() -> Callable[[Weights, Weights], None]:
+    states = [(0.0, 0.0)] * 2
+
+    def step(weights: Weights, grads: Weights) -> None:
+        weights[:], states[:] = by_hand.FORMULAS["Adam"].step(np, weights, grads, states)
+
+    return step
+
+
+def main() -> None:
+    print_header("batch", "hidden units", "arrayopt", "arrayopt on one thread", "NumPy by hand")
+    for batch, hidden in ((32, 256), (200, 256), (200, 1024)):
+        steps = {"threads": iteration(batch, hidden, ao.Optimizer(ao.Adam()).step)}
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # BLAS has read it already
+            steps["one"] = iteration(batch, hidden, ao.Optimizer(ao.Adam()).step)
+        steps["by hand"] = iteration(batch, hidden, pasted_adam())
+        print_row(batch, hidden, *race(steps, rounds=15).values())
