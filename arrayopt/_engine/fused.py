@@ -25,30 +25,29 @@ class PackedStore(Store):
     Users see only views, and so cannot free or resize the memory that kernels write to.
     """
 
-    __slots__ = ("offsets", "renewed")
+    __slots__ = ("new_slab", "offsets", "renewed")
     backend: "FusedBackend"
 
     def __init__(self, backend: "FusedBackend", leaves: tuple[Leaf, ...]) -> None:
         super().__init__(backend, leaves)
         padded = (-(-leaf.size // ALIGNMENT) * ALIGNMENT for leaf in leaves)
         self.offsets = [0, *itertools.accumulate(padded)]
+        self.new_slab = backend.slab_maker(self.offsets[-1], leaves[0])
         self.renewed: tuple[str, ...] = ()
 
     def slab(self, name: str) -> Slab:
         if name not in self.fields:
-            self.fields[name] = self.backend.slab(self.offsets[-1], self.leaves[0], zeroed=True)
+            self.fields[name] = self.new_slab(True)
         return self.fields[name]  # type: ignore[no-any-return]
 
-    def renew(self, name: str, *, keep_values: bool) -> Slab:
-        """Give a field new memory, leaving the old to the store that this one succeeds."""
-        if name in self.renewed:
-            return self.slab(name)
-        new = self.backend.slab(self.offsets[-1], self.leaves[0], zeroed=False)
-        if keep_values:  # some leaves rest, or are written by another launch
-            self.renewed += (name,)
+    def own_copy(self, name: str) -> Slab:
+        """Copy a field, once, leaving the old memory to the store that this one succeeds."""
+        if name not in self.renewed:
+            new = self.new_slab(False)
             self.backend.copy(self._flat(new), self._flat(self.slab(name)))
-        self.fields[name] = new
-        return new
+            self.fields[name] = new
+            self.renewed += (name,)
+        return self.slab(name)
 
     def _flat(self, slab: Slab) -> Array:
         array, address = slab
@@ -67,7 +66,7 @@ class PackedStore(Store):
     def successor(self) -> Self:
         new = object.__new__(type(self))
         new.backend, new.leaves, new.offsets = self.backend, self.leaves, self.offsets
-        new.fields, new.renewed = self.fields.copy(), ()
+        new.fields, new.new_slab, new.renewed = self.fields.copy(), self.new_slab, ()
         return new
 
 
@@ -93,12 +92,15 @@ class FusedRunner(Runner):
         streams = [stream for stream in step.streams if stream.is_state]
         renewed = [s.name for s in streams if s.written and not self.in_place]
         kept = [s.name for s in streams if not s.written or self.in_place]
-        partial = len(self.rows) < len(self.store.leaves)
+        writes_all = len(self.rows) == len(self.store.leaves)
 
         def find(store: PackedStore) -> list[Slab]:
-            slabs = list(map(store.slab, kept))
+            fields, slabs = store.fields, []
+            for name in kept:
+                slabs.append(fields.get(name) or store.slab(name))
             for name in renewed:
-                slabs.append(store.renew(name, keep_values=partial))
+                fields[name] = slab = store.new_slab(False) if writes_all else store.own_copy(name)
+                slabs.append(slab)
             return slabs
 
         return find
@@ -109,7 +111,8 @@ class FusedBackend(Backend):
         return PackedStore(self, leaves)
 
     @abstractmethod
-    def slab(self, size: int, like: Leaf, *, zeroed: bool) -> Slab: ...
+    def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
+        """A function that allocates a slab, zeroed if its argument is true."""
 
     def can_run_on(self, array: Any, leaf: Leaf) -> bool:
         dense = array.flags.f_contiguous if leaf.order == "F" else array.flags.c_contiguous

@@ -68,11 +68,13 @@ class LlvmRunner(FusedRunner):
         launch = _with_threads(launcher().bind(job, held), job, size)
         if self.in_place or len(columns) == len(streams):
             return launch
+        cells, first_slab = memoryview(streams).cast("B").cast("q"), len(columns)
 
         def launch_on_current_store(*numbers: float) -> tuple[float, ...]:
-            slabs = find_slabs(self.store)
-            for i, (_, address) in enumerate(slabs, len(columns)):
-                streams[i] = address
+            slabs, i = find_slabs(self.store), first_slab
+            for slab in slabs:
+                cells[i] = slab[1]
+                i += 1
             return launch(*numbers)
 
         return launch_on_current_store
@@ -105,10 +107,16 @@ class LlvmBackend(FusedBackend):
     ) -> Reader:
         return NativeReader(arrays, watches, addresses)
 
-    def slab(self, size: int, like: Leaf, *, zeroed: bool) -> Slab:
-        array = (np.zeros if zeroed else np.empty)(size + VECTOR_BYTES // 4, like.dtype)
-        address = ArrayHeader.from_address(id(array)).data
-        return array, address + -address % VECTOR_BYTES
+    def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
+        dtype, header_at = np.dtype(like.dtype), ArrayHeader.from_address
+        padded = size + VECTOR_BYTES // dtype.itemsize
+
+        def make(zeroed: bool) -> Slab:
+            array = np.zeros(padded, dtype) if zeroed else np.empty(padded, dtype)
+            address = header_at(id(array)).data
+            return array, address + -address % VECTOR_BYTES
+
+        return make
 
     def empty(self, leaf: Leaf) -> Array:
         return np.empty(leaf.shape, leaf.dtype, leaf.order)

@@ -23,8 +23,14 @@ class Job(ctypes.Structure):
 
 
 RUN_CHUNK = f"""
-define internal void @run_chunk(ptr %job, i64 %index) nounwind {{
+; Sums go backwards through a share, so each pass starts on what the last one left in the cache.
+define internal void @run_chunk(ptr %job, i64 %turn, i64 %start, i64 %end) nounwind {{
   {fields(Job, "job", "kernel", "streams", "arguments", "chunks", "partials", "sum_count")}
+  %backwards = icmp sgt i64 %job.sum_count, 0
+  %last = sub i64 %end, 1
+  %done = sub i64 %turn, %start
+  %mirrored = sub i64 %last, %done
+  %index = select i1 %backwards, i64 %mirrored, i64 %turn
   %chunk = getelementptr [4 x i64], ptr %job.chunks, i64 %index
   %row = mul i64 %index, %job.sum_count
   %sums = getelementptr double, ptr %job.partials, i64 %row
@@ -47,7 +53,7 @@ test:
   %more = icmp slt i64 %i, %job.chunk_count
   br i1 %more, label %loop, label %done
 loop:
-  call void @run_chunk(ptr %job, i64 %i)
+  call void @run_chunk(ptr %job, i64 %i, i64 0, i64 %job.chunk_count)
   %next = add i64 %i, 1
   br label %test
 done:

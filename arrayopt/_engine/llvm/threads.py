@@ -37,8 +37,9 @@ class _Seat(ctypes.Structure):
 
     _fields_ = (
         ("next", ctypes.c_int64),
+        ("start", ctypes.c_int64),
         ("end", ctypes.c_int64),
-        ("_gap", ctypes.c_char * 112),
+        ("_gap", ctypes.c_char * 104),
         ("signal", ctypes.c_int64),
         ("bell", ctypes.c_void_p),  # a held lock; releasing it wakes the worker
         ("_end_gap", ctypes.c_char * 112),
@@ -71,14 +72,14 @@ visit:
   %owner = urem i64 %turn, %job.threads
   %seat = getelementptr {seat_type}, ptr %pool.seats, i64 %owner
   {field_addresses(_Seat, "seat", "next")}
-  {fields(_Seat, "seat", "end")}
+  {fields(_Seat, "seat", "start", "end")}
   br label %claim
 claim:
   %index = atomicrmw add ptr %seat.next.at, i64 1 monotonic
   %mine = icmp slt i64 %index, %seat.end
   br i1 %mine, label %work, label %exhausted
 work:
-  call void @run_chunk(ptr %job, i64 %index)
+  call void @run_chunk(ptr %job, i64 %index, i64 %seat.start, i64 %seat.end)
   br label %claim
 exhausted:
   %visited.next = add i64 %visited, 1
@@ -117,7 +118,8 @@ deal:
   %scaled = mul i64 %i.next, %job.chunk_count
   %end = udiv i64 %scaled, %job.threads
   %seat = getelementptr {seat_type}, ptr %pool.seats, i64 %i
-  {field_addresses(_Seat, "seat", "next", "end")}
+  {field_addresses(_Seat, "seat", "next", "start", "end")}
+  store i64 %start, ptr %seat.start.at
   store i64 %start, ptr %seat.next.at
   store i64 %end, ptr %seat.end.at
   %deal.more = icmp slt i64 %i.next, %job.threads
