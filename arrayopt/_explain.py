@@ -8,7 +8,7 @@ from ._engine.program import Refused, Unexplored
 from ._leaves import PARAMETER_DTYPES
 from ._policy import Policy, check_policy_argument, signature_of
 from ._ranges import Choice
-from ._recipe import Recipe, program_for
+from ._recipe import Recipe, new_program
 
 
 class _PassCollector(dict[Pass, Launch]):
@@ -32,7 +32,7 @@ def explain(policy: Policy, dtype: Any = "float32", target: Literal["llvm"] = "l
     dtype = Choice(PARAMETER_DTYPES).read("dtype", getattr(dtype, "__name__", str(dtype)))
     target = Choice(("llvm",)).read("target", target)
     settings = policy._settings
-    program = program_for.__wrapped__(Recipe(settings.form, dtype, dtype))
+    program = new_program(Recipe(settings.form, dtype, dtype))
     shared = tuple(signature_of(policy.__class__).shared_defaults.values())
     for t in (1, 2):
         while True:

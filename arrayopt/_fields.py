@@ -2,12 +2,11 @@
 
 import dataclasses
 import difflib
-import functools
 import typing
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from ._ranges import Choice, Interval, Range
-from ._typing import Schedule
+from ._typing import Schedule, cached
 
 
 class Field(NamedTuple):
@@ -26,7 +25,7 @@ class Field(NamedTuple):
         return self.range.read(self.name, value)
 
 
-@functools.cache
+@cached
 def fields_of(cls: type[Any]) -> dict[str, Field]:
     """The fields of a dataclass, those of the class itself before those it inherits."""
     hints = typing.get_type_hints(cls, include_extras=True)

@@ -7,7 +7,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from ._typing import Array, Namespace
+from ._typing import Array, Namespace, cached
 
 
 class Library:
@@ -98,7 +98,7 @@ def library_of(value: Any) -> Library | None:
     if kind not in _by_type:
         if isinstance(value, np.ndarray):
             _by_type[kind] = NUMPY
-        elif isinstance(value, np.generic) or not compat.is_array_api_obj(value):
+        elif isinstance(value, np.generic | type) or not compat.is_array_api_obj(value):
             _by_type[kind] = None
         else:
             _by_type[kind] = _library(compat.array_namespace(value).__name__)
@@ -124,7 +124,7 @@ def dtype_name(array: Array) -> str:
     return _name_of(type(array.dtype), array.dtype)
 
 
-@functools.cache
+@cached
 def _name_of(_kind: type, dtype: Any) -> str:
     # `_kind` keeps the cache from comparing dtypes of different libraries.
     return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]

@@ -7,11 +7,10 @@ from typing import Any, ParamSpec, TypeVar, cast
 import numpy as np
 from array_api_compat import array_namespace, device
 
-from ._typing import Array, Namespace
+from ._typing import Array, F, Namespace
 
 P = ParamSpec("P")
 R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class StandIn:

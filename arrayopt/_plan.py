@@ -118,7 +118,10 @@ class Plan:
                     program, runner, lag, _ = self._cohorts[0]
                     return [program.alone(runner, t - lag, numbers, shared)]
                 return run_together(
-                    [c.program.together(c.runner, t - c.lag, numbers, shared) for c in self._cohorts]
+                    [
+                        c.program.together(c.runner, t - c.lag, numbers, shared)
+                        for c in self._cohorts
+                    ]
                 )
             except Unexplored as branch:
                 explore = branch.explore
@@ -128,4 +131,6 @@ class Plan:
         """Raise the error for a refused step, unless the policy skips such steps."""
         if reason not in NON_FINITE_REASONS or dict(self.form.switches)["nonfinite"] != "skip":
             advice, operands = self.form.policy_type.overflow_advice, self.operands
-            raise explain_refusal(reason, operands.library, operands.leaves, arrays, advice) from None
+            raise explain_refusal(
+                reason, operands.library, operands.leaves, arrays, advice
+            ) from None

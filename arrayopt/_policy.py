@@ -12,7 +12,7 @@ from array_api_compat import array_namespace
 
 from ._fields import Checked, Field, fields_of
 from ._ranges import Interval, Limit, Rate
-from ._typing import Array
+from ._typing import Array, cached
 
 
 @dataclass(kw_only=True)
@@ -68,7 +68,7 @@ class RuleSignature(NamedTuple):
     """The fields of the state that have a default are kept once, for the whole model."""
 
 
-@functools.cache
+@cached
 def signature_of(policy_type: type[Policy]) -> RuleSignature:
     parameters = inspect.signature(policy_type.rule).parameters
     state_type = typing.get_type_hints(policy_type.rule)["state"]

@@ -13,9 +13,9 @@ from ._engine.passes import Stream
 from ._engine.program import Program
 from ._engine.trace import Trace
 from ._fields import fields_of
-from ._math import scalar_function, shrink
+from ._math import shrink
 from ._policy import Form, signature_of
-from ._typing import Array
+from ._typing import Array, cached
 
 BAD_GRADIENT = "gradient"
 SQUARE_OVERFLOWS = "square"
@@ -31,13 +31,15 @@ class Recipe(NamedTuple):
     """The dtype that the rule is shown, so that all its arrays reach the same conclusions."""
 
 
-@functools.lru_cache(maxsize=256)
-def program_for(recipe: Recipe) -> Program:
+def new_program(recipe: Recipe) -> Program:
     """The step as `program(launchers, t, numbers, shared)`.
 
     Its results are the next `shared` and the norm of its gradients, or None.
     """
     return Program(functools.partial(_record, recipe), "t, numbers, shared", recipe.narrowest)
+
+
+program_for = cached(new_program)
 
 
 def _record(recipe: Recipe, trace: Trace) -> None:
@@ -88,7 +90,7 @@ def _check_and_clip(
         trace.require(norm < math.inf, BAD_GRADIENT)
     clipped_norm = norm
     if clips:
-        factor = _clip_factor(*trace.exchange("norm", [norm]), policy.clip_norm)
+        factor = trace.call(_clip_factor, *trace.exchange("norm", [norm]), policy.clip_norm)
         # A tiny factor would lose its digits in float32.
         g = g * factor**0.5 * factor**0.5 if factor < 1e-30 else g * factor
         clipped_norm = norm * factor
@@ -116,7 +118,6 @@ def _careful_norm(trace: Trace, g: Array, mind_underflow: bool) -> Any:
     return _norm(trace, g / size) * size * unit if sys.float_info.min < size < math.inf else size
 
 
-@scalar_function
 def _clip_factor(norm: float, limit: float) -> float:
     return 1.0 if norm <= limit else limit / norm
 

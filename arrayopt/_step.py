@@ -60,8 +60,8 @@ def update(
     >>> x, state.t
     ({'w': array([0.5, 0.5]), 'b': -1.0}, 1)
     """
-    if type(state) is not State or not hasattr(policy, "rule"):
-        check_policy_argument(policy)
+    check_policy_argument(policy)
+    if type(state) is not State:
         raise TypeError(f"state must come from arrayopt.init or update, not be a {type(state)}")
     state = state.successor()
     return take_step(policy, params, grads, state, False, None, lr), state

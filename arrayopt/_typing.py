@@ -1,7 +1,8 @@
-"""Type aliases shared by the whole package."""
+"""Types shared by the whole package."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 Array: TypeAlias = Any
 """An array of any array API library."""
@@ -14,3 +15,10 @@ Tree: TypeAlias = Any
 
 Schedule: TypeAlias = Callable[[int], float]
 """Gives a hyperparameter's value from the number of steps already taken."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def cached(function: F) -> F:
+    """A bounded `functools.lru_cache` that keeps the function's signature for type checkers."""
+    return cast(F, functools.lru_cache(maxsize=256)(function))

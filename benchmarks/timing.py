@@ -70,4 +70,6 @@ def describe_machine() -> str:
     installed = {each.name: each.version for each in metadata.distributions()}
     names = ("numpy", "llvmlite", "torch", "jax", "optax")
     versions = ", ".join(f"{name} {installed[name]}" for name in names if name in installed)
-    return f"{os.cpu_count()} × {platform.machine()}, Python {platform.python_version()}, {versions}"
+    return (
+        f"{os.cpu_count()} × {platform.machine()}, Python {platform.python_version()}, {versions}"
+    )

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -84,7 +84,12 @@ class FusedRunner(Runner):
         row = np.repeat(np.arange(len(sizes)), counts)
         first = (np.arange(len(row)) - (np.cumsum(counts) - counts)[row]) * length
         offsets = np.array(self.store.offsets, np.int64)[slots]
-        columns = positions[row], first, np.minimum(length, sizes[row] - first), offsets[row] + first
+        columns = (
+            positions[row],
+            first,
+            np.minimum(length, sizes[row] - first),
+            offsets[row] + first,
+        )
         return np.stack(columns, axis=1)
 
     def slab_finder(self, step: Pass) -> Callable[[PackedStore], list[Slab]]:

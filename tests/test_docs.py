@@ -1,0 +1,52 @@
+"""Every example in the docs and docstrings runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import arrayopt as ao
+
+ROOT = Path(__file__).parents[1]
+MODULES = [module.name for module in pkgutil.walk_packages(ao.__path__, "arrayopt.")]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
+
+
+def test_docstrings():
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs={"np": np, "ao": ao})
+        for name in MODULES
+    ]
+    assert sum(result.attempted for result in results) > 0
+    assert not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page, tmp_path, monkeypatch):
+    """A page's blocks run in order, and make their own assertions."""
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    assert "assert" in code
+    exec(compile(code, str(page), "exec"), {"__name__": "page"})
+
+
+def accuracies(example, capsys):
+    runpy.run_path(str(ROOT / "docs/examples" / example), run_name="__main__")
+    lines = re.findall(r"^(\w+) .*?([\d.]+)%", capsys.readouterr().out, re.MULTILINE)
+    return {rule: float(percent) for rule, percent in lines}
+
+
+@pytest.mark.parametrize("example", ["quickstart.py", "digits_mlp.py"])
+def test_each_of_the_three_rules_reaches_95_percent(example, capsys):
+    found = accuracies(example, capsys)
+    assert found.keys() == {"Adadelta", "Padam", "YellowFin"}
+    assert min(found.values()) >= 95

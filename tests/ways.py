@@ -1,0 +1,106 @@
+"""The ways to take a step. A test that asks for the `way` fixture runs through all of them."""
+
+import importlib
+from dataclasses import dataclass
+
+import numpy as np
+import optree
+import pytest
+
+import arrayopt as ao
+
+
+@dataclass(frozen=True)
+class Way:
+    library: str
+    interface: str = "step"
+    backend: str | None = None
+
+    def __str__(self):
+        return "-".join(filter(None, (self.library, self.interface, self.backend)))
+
+    @property
+    def xp(self):
+        if self.library == "jax.numpy":
+            importlib.import_module("jax").config.update("jax_enable_x64", True)
+        return importlib.import_module(self.library)
+
+    def arrays(self, tree):
+        """Copy a tree of NumPy arrays into this way's library."""
+        return optree.tree_map(lambda leaf: self.xp.asarray(np.array(leaf, order="K")), tree)
+
+    def numpy(self, tree):
+        """Copy a tree of this way's arrays into NumPy."""
+        return optree.tree_map(lambda leaf: np.array(np.from_dlpack(leaf), order="K"), tree)
+
+    def optimizer(self, policy):
+        return ao.Optimizer(policy, backend=self.backend)
+
+    def start(self, policy, params):
+        return (InPlaceRun if self.interface == "step" else StatelessRun)(self, policy, params)
+
+    def trajectory(self, policy, params, all_grads):
+        run = self.start(policy, params)
+        return [run.step(grads) for grads in all_grads]
+
+
+class Run:
+    """Takes and gives NumPy arrays, whatever the library."""
+
+    def __init__(self, way, params):
+        self.way, self.live = way, way.arrays(params)
+
+    @property
+    def params(self):
+        return self.way.numpy(self.live)
+
+    def step(self, grads, **options):
+        self.step_live(self.way.arrays(grads), **options)
+        return self.params
+
+
+class InPlaceRun(Run):
+    def __init__(self, way, policy, params):
+        super().__init__(way, params)
+        self.holder = way.optimizer(policy)
+        self.policy = self.holder.policy
+
+    def step_live(self, grads, **options):
+        assert self.holder.step(self.live, grads, **options) is self.live
+
+    def state(self, path=""):
+        return self.way.numpy(self.holder.state[path]._asdict())
+
+
+class StatelessRun(Run):
+    def __init__(self, way, policy, params):
+        super().__init__(way, params)
+        self.policy, self.holder = policy, ao.init(policy, self.live)
+
+    def step_live(self, grads, **options):
+        self.live, self.holder = ao.update(self.policy, self.live, grads, self.holder, **options)
+
+    def state(self, path=""):
+        return self.way.numpy(self.holder[path]._asdict())
+
+
+FUSED = Way("numpy")
+PORTABLE = Way("numpy", backend="array-api")
+VIEW_WAYS = [FUSED, PORTABLE]
+WAYS = [
+    *VIEW_WAYS,
+    Way("numpy", "update"),
+    Way("array_api_strict"),
+    Way("array_api_strict", "update"),
+    pytest.param(Way("torch"), marks=pytest.mark.frameworks),
+    pytest.param(Way("jax.numpy", "update"), marks=pytest.mark.frameworks),
+]
+
+
+def assert_same(actual, expected):
+    """Two trees hold the same bits."""
+    optree.tree_map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), actual, expected)
+
+
+def assert_close(actual, expected, rtol=1e-9, atol=1e-12):
+    optree.tree_map(lambda a, b: np.testing.assert_allclose(a, b, rtol, atol), actual, expected)
