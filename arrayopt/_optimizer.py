@@ -66,7 +66,8 @@ class Optimizer:
             return {}
         lr, norm = state.report
         shared = dict(zip(signature_of(state.rule).shared_defaults, state.shared, strict=True))
-        return {"lr": lr} | ({} if norm is None else {"grad_norm": norm}) | state.rule.tuned(shared)
+        measured = {} if norm is None else {"grad_norm": norm}
+        return {"lr": lr, **measured, **state.rule.tuned(shared)}
 
     @property
     def backend(self) -> str:

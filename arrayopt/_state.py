@@ -45,7 +45,10 @@ class State:
     def __getstate__(self) -> dict[str, Any]:
         """Plain values and NumPy arrays; addresses and compiled code stay behind."""
         leaves = [
-            (leaf[:3], {name: to_numpy(array) for name, array in store.arrays(slot).items()})
+            (
+                leaf._replace(device="cpu"),
+                {name: to_numpy(array) for name, array in store.arrays(slot).items()},
+            )
             for store in self.stores
             for slot, leaf in enumerate(store.leaves)
         ]
@@ -57,9 +60,7 @@ class State:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         for name, value in saved.items():
             setattr(self, name, value)
-        self.stores = [
-            _loose_store(Leaf(*leaf, "C", "cpu"), arrays) for leaf, arrays in saved["stores"]
-        ]
+        self.stores = [_loose_store(leaf, arrays) for leaf, arrays in saved["stores"]]
 
     def __getitem__(self, path: str) -> Any:
         return LeafStates(self)[path]
@@ -136,6 +137,5 @@ def _leaf_state(arrays: dict[str, Array]) -> Any:
 
 @functools.cache
 def _leaf_state_type(fields: tuple[str, ...]) -> Any:
-    kind: Any = collections.namedtuple("LeafState", fields)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (_leaf_state, (self._asdict(),))
-    return kind
+    methods = {"__slots__": (), "__reduce__": lambda self: (_leaf_state, (self._asdict(),))}
+    return type("LeafState", (collections.namedtuple("LeafState", fields),), methods)

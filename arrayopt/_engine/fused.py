@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -72,6 +73,10 @@ class PackedStore(Store):
 
 class FusedRunner(Runner):
     store: PackedStore
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.store.leaves[slot].size for _, slot in self.rows)
 
     def chunks(self, length: int) -> NDArray[np.int64]:
         """Rows of (table position, first element, elements, offset in the state's slabs).

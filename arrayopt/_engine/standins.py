@@ -85,7 +85,7 @@ class Element(Value):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.trace.dtype)
+        return np.dtype(str(self.trace.dtype))
 
     def __array_namespace__(self, api_version: str | None = None) -> "RecordingNamespace":
         return RecordingNamespace(self.trace)

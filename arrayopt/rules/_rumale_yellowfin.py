@@ -79,7 +79,8 @@ def rumale_yellowfin(
 ) -> tuple[Array, RumaleYellowFinState]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `RumaleYellowFin`."""
     m = ema(state.m, g, decay)
-    tuner = tune_like_rumale(state.tuner, *totals(g * g, m * m), lr, momentum, decay, window_width)
+    g_g, m_m = totals(g * g, m * m)
+    tuner = tune_like_rumale(state.tuner, g_g, m_m, lr, momentum, decay, window_width)
     velocity = tuner.momentum * state.velocity - tuner.rate * g
     return tuner.lr_ratio * velocity, RumaleYellowFinState(m, velocity, tuner)
 

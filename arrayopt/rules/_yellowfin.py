@@ -98,9 +98,12 @@ def yellowfin(
     xp = array_namespace(x)
     x0 = state.x0 if state.tuner.count and t > 1 else xp.asarray(x, copy=True)
     moved = x - x0
-    sums = totals(g * g, g * state.m, state.m * state.m, moved * moved)
+    g_g, g_m, m_m, moved_squared = totals(g * g, g * state.m, state.m * state.m, moved * moved)
     negligible = 1024 * float(xp.finfo(x.dtype).smallest_normal)
-    tuner = tune(state.tuner, *sums, negligible, lr, decay, window_width, max_momentum, paper_rate)
+    tuner = tune(
+        state.tuner, g_g, g_m, m_m, moved_squared, negligible,
+        lr, decay, window_width, max_momentum, paper_rate,
+    )  # fmt: skip
     m = (1 - tuner.weight) * state.m + tuner.weight * tuner.clip * g
     velocity = tuner.momentum * state.velocity - tuner.push * g
     return velocity, YellowFinState(m, velocity, x0, tuner)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._typing import Array
+from ..._typing import Array, cached
 from ..backend import Leaf, Reader, Runner, Store, Table, Watch
 from ..fused import FusedBackend, FusedRunner, Slab
 from ..passes import Launch, Pass
@@ -17,18 +17,18 @@ from .jit import NativeCode
 from .launch import Job, launcher
 from .vectors import VECTOR_BYTES
 
-CHUNK = 8192
-"""Elements. Changing it changes how sums round."""
-ELEMENTS_PER_THREAD = 4 * CHUNK
+SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED = 1 << 13, 1 << 17, 32
+"""Long chunks stream better, short ones share out better. A change alters how sums round."""
+ELEMENTS_PER_THREAD = 4 * SHORTEST_CHUNK
 """A thread is worth calling when it gets at least this many."""
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _compile(text: str) -> NativeCode:
     return NativeCode(text)
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _kernel(step: Pass, dtype: str) -> NativeCode:
     return _compile(source.module({"kernel": step}, dtype))
 
@@ -36,7 +36,8 @@ def _kernel(step: Pass, dtype: str) -> NativeCode:
 class LlvmRunner(FusedRunner):
     @functools.cached_property
     def _chunks(self) -> NDArray[np.int64]:
-        return self.chunks(CHUNK)
+        even = 1 << (self.size // CHUNKS_WANTED).bit_length()
+        return self.chunks(min(max(even, SHORTEST_CHUNK), LONGEST_CHUNK))
 
     def bind(self, step: Pass) -> Launch:
         dtype, chunks, table = self.store.leaves[0].dtype, self._chunks, self.table
@@ -49,7 +50,6 @@ class LlvmRunner(FusedRunner):
         streams = (ctypes.c_int64 * len(step.streams))(*columns)
         arguments = (ctypes.c_double * step.argument_count)()
         partials = (ctypes.c_double * (len(chunks) * len(step.sums)))()
-        size = int(chunks[:, 2].sum())
         job = Job(
             kernel=code.address("kernel"),
             streams=ctypes.addressof(streams),
@@ -58,14 +58,14 @@ class LlvmRunner(FusedRunner):
             chunk_count=len(chunks),
             partials=ctypes.addressof(partials),
             sum_count=len(step.sums),
-            releases_gil=size > CHUNK,
+            releases_gil=self.size > SHORTEST_CHUNK,
         )
         find_slabs = self.slab_finder(step)
         slabs = find_slabs(self.store) if self.in_place else []
         for i, (_, address) in enumerate(slabs, len(columns)):
             streams[i] = address
         held = code, streams, arguments, chunks, partials, table.addresses, slabs
-        launch = _with_threads(launcher().bind(job, held), job, size)
+        launch = _with_threads(launcher().bind(job, held), job, self.size)
         if self.in_place or len(columns) == len(streams):
             return launch
         cells, first_slab = memoryview(streams).cast("B").cast("q"), len(columns)

@@ -221,6 +221,8 @@ def _held_lock() -> int:
 class Pool:
     """Runs one job at a time; a caller who finds it busy works alone."""
 
+    _workers: list[threading.Thread]
+
     def __init__(self) -> None:
         self._code = NativeCode(_source())
         pointer = ctypes.c_void_p
@@ -265,7 +267,7 @@ class Pool:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._workers: list[threading.Thread] = []
+        self._workers = []
         ctypes.memset(self._seats, 0, ctypes.sizeof(self._seats))
         self._seats[0].bell = _held_lock()
         self._shared.taken = self._shared.working = self._shared.stopping = 0
