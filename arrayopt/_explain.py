@@ -19,18 +19,20 @@ class _PassCollector(dict[Pass, Launch]):
         return self[wanted]
 
 
-def explain(policy: Policy, dtype: Any = "float32", target: Literal["llvm"] = "llvm") -> str:
+def explain(
+    policy: Policy, dtype: Any = "float32", target: Literal["llvm", "cuda"] = "llvm"
+) -> str:
     """Return the generated source of an ordinary step, one after the first.
 
-    It is one module with a kernel for each pass. The Python that runs between them heads it, as
-    comments.
+    It is one LLVM module or CUDA translation unit, with a kernel for each pass. The Python that
+    runs between them heads it, as comments. No GPU is needed.
 
     >>> "llvm.sqrt" in ao.explain(ao.Adadelta())
     True
     """
     check_policy_argument(policy)
     dtype = Choice(PARAMETER_DTYPES).read("dtype", getattr(dtype, "__name__", str(dtype)))
-    target = Choice(("llvm",)).read("target", target)
+    target = Choice(("llvm", "cuda")).read("target", target)
     settings = policy._settings
     program = new_program(Recipe(settings.form, dtype, dtype))
     shared = tuple(signature_of(policy.__class__).shared_defaults.values())

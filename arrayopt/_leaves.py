@@ -8,7 +8,6 @@ import numpy as np
 from ._engine.backend import Leaf
 from ._errors import leaf_name
 from ._libraries import NUMPY, Library, dtype_name, library_of
-from ._math import widest_float
 from ._typing import Array
 
 PARAMETER_DTYPES = ("float32", "float64")
@@ -43,7 +42,7 @@ def as_parameter(library: Library, path: str, value: Any, in_place: bool) -> Arr
         )
     if is_array:
         return library.plain(value)
-    dtype = widest_float(library.xp, None) if type(value) is float else None
+    dtype = library.widest_float(None) if type(value) is float else None
     return library.xp.asarray(value, dtype=dtype)
 
 
@@ -69,6 +68,9 @@ def describe(library: Library, path: str, x: Array) -> Leaf:
 def as_gradient(library: Library, leaf: Leaf, value: Any) -> Array:
     """Return a gradient as a plain array of `library`, on its parameter's device."""
     _refuse_mask(value, leaf.path, "grads")
+    source = library_of(value)
+    if source and "cupy" in (source.name, library.name):
+        _refuse_transfer(library, leaf, source, value)
     try:
         return library.adopt(value, leaf.device)
     except (TypeError, ValueError, BufferError) as error:
@@ -76,6 +78,16 @@ def as_gradient(library: Library, leaf: Leaf, value: Any) -> Array:
             f"{leaf_name(leaf.path, 'grads')} is a {type(value).__name__} that cannot be read as a "
             f"{library.name} array: {error}"
         ) from None
+
+
+def _refuse_transfer(library: Library, leaf: Leaf, source: Library, g: Array) -> None:
+    """A copy to or from a GPU at every step is a mistake that should not pass unseen."""
+    if source is not library or source.device(g) != leaf.device:
+        raise TypeError(
+            f"{leaf_name(leaf.path, 'grads')} is a {source.name} array on device "
+            f"{source.device(g)}, but {leaf_name(leaf.path)} is a {library.name} array on device "
+            f"{leaf.device}; move one of them"
+        )
 
 
 def check_gradient(leaf: Leaf, given: Any, g: Array) -> None:

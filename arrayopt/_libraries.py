@@ -1,12 +1,15 @@
 """What the array API leaves unsaid about each library: memory, writability and conversion."""
 
+import contextlib
 import functools
 import importlib
+import operator
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
+from ._math import widest_float
 from ._typing import Array, Namespace, cached
 
 
@@ -27,8 +30,23 @@ class Library:
         value = self.plain(value)
         return value if self.device(value) == device else compat.to_device(value, device)
 
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        array = self.plain(array)
+        return np.from_dlpack(array, device="cpu") if self.has_memory(array) else np.asarray(array)
+
     def device(self, array: Array) -> Any:
+        """A hashable name for where the array is."""
         return compat.device(array)
+
+    def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to compute on a device's arrays."""
+        return contextlib.nullcontext()
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
+        return self.xp.full(shape, value, dtype=getattr(self.xp, dtype), device=device)
+
+    def widest_float(self, device: Any) -> Any:
+        return widest_float(self.xp, device)
 
     def has_memory(self, array: Array) -> bool:
         """Whether the array is a view of memory, and not an immutable or lazy value."""
@@ -56,6 +74,9 @@ class NumPy(Library):
 
     def adopt(self, value: Any, device: Any) -> Array:
         return to_numpy(value)
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
 
     def device(self, array: Array) -> Any:
         return "cpu"
@@ -88,6 +109,44 @@ class Torch(Library):
         return tuple(stride * array.element_size() for stride in array.stride())
 
 
+class CuPy(Library):
+    """Devices go by number, since CuPy's own cannot be hashed."""
+
+    # These run for every array at every step.
+    address: Any = operator.attrgetter("data.ptr")
+    device: Any = operator.attrgetter("data.device_id")
+    strides: Any = operator.attrgetter("strides")
+    header: Any = operator.attrgetter("shape", "strides", "dtype", "data.device_id")
+
+    def __init__(self, name: str, xp: Namespace) -> None:
+        super().__init__(name, xp)
+        self.cupy = importlib.import_module("cupy")
+
+    def adopt(self, value: Any, device: Any) -> Array:
+        if library_of(value) is not self:
+            value = to_numpy(value).copy(order="K")  # the upload may outlast this call
+        elif self.device(value) == device:
+            return value
+        with self.on(device):
+            return self.cupy.asarray(value)
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        return array.get(order="A")  # type: ignore[no-any-return]
+
+    def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        return self.cupy.cuda.Device(device)  # type: ignore[no-any-return]
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
+        with self.on(device):
+            return self.cupy.full(shape, value, dtype)
+
+    def widest_float(self, device: Any) -> Any:
+        return np.float64
+
+    def is_writable(self, array: Array) -> bool:
+        return True
+
+
 NUMPY = NumPy("numpy", np)
 _by_type: dict[type, Library | None] = {np.ndarray: NUMPY}
 
@@ -108,16 +167,14 @@ def library_of(value: Any) -> Library | None:
 @functools.cache
 def _library(namespace: str) -> Library:
     name = namespace.removeprefix("array_api_compat.").partition(".")[0]
-    return {"torch": Torch}.get(name, Library)(name, importlib.import_module(namespace))
+    return {"torch": Torch, "cupy": CuPy}.get(name, Library)(
+        name, importlib.import_module(namespace)
+    )
 
 
 def to_numpy(value: Any) -> np.ndarray[Any, Any]:
     """An array, a number, a list or a pandas object as a NumPy array, copied only if need be."""
-    library = library_of(value)
-    if library is None or library is NUMPY:
-        return np.asarray(value)
-    value = library.plain(value)
-    return np.from_dlpack(value, device="cpu") if library.has_memory(value) else np.asarray(value)
+    return (library_of(value) or NUMPY).to_numpy(value)
 
 
 def dtype_name(array: Array) -> str:

@@ -53,6 +53,7 @@ class Operands:
         }
         self._footprints = self._find_footprints(arrays) if in_place else {}
         self._parameter_addresses: list[int] | None = None
+        self._clear_addresses: list[int] | None = None
         self._allocate = None if in_place else self.backend.allocator(self.leaves)
         arrays += self._allocate() if self._allocate else []
         columns = {"x": 0, "g": self._count, "out": 0 if in_place else 2 * self._count}
@@ -96,6 +97,8 @@ class Operands:
     def _check_memory(self, arrays: list[Array]) -> None:
         """Refuse parameters that overlap, and copy gradients that the step would overwrite."""
         count, addresses = self._count, self.table.addresses.tolist()
+        if addresses == self._clear_addresses or not self._footprints:
+            return
         if addresses[:count] != self._parameter_addresses:
             self._regions = Regions(
                 [
@@ -106,8 +109,10 @@ class Operands:
             )
             self._parameter_addresses = addresses[:count]
             self._reader.approve(self._regions.starts, self._regions.ends)
+        self._clear_addresses = addresses
         for i, f in self._footprints.items():
             if i >= count and self._regions.touch(addresses[i] + f.low, addresses[i] + f.high):
+                self._clear_addresses = None
                 arrays[i] = self.backend.duplicate(arrays[i], self.leaves[i - count])
                 self.table.addresses[i] = self.library.address(arrays[i])
 

@@ -31,10 +31,11 @@ def _cause(reason: str, library: Library, leaves: Sequence[Leaf], arrays: Sequen
             if g is None or not leaf.size:
                 continue
             name = leaf_name(leaf.path, tree)
-            if not xp.all(xp.isfinite(array)):
-                return f"{name} holds {'NaN' if xp.any(xp.isnan(array)) else 'an infinity'}"
-            if tree == "grads" or reason == SQUARE_OVERFLOWS:
-                largest.append((float(xp.max(xp.abs(array))), name, leaf.dtype))
+            with library.on(leaf.device):
+                if not xp.all(xp.isfinite(array)):
+                    return f"{name} holds {'NaN' if xp.any(xp.isnan(array)) else 'an infinity'}"
+                if tree == "grads" or reason == SQUARE_OVERFLOWS:
+                    largest.append((float(xp.max(xp.abs(array))), name, leaf.dtype))
     if reason == TUNER_OVERFLOWS:
         return "the values that the rule tunes have overflowed"
     size, name, dtype = max(largest, key=lambda found: found[0] / np.finfo(found[2]).max ** 0.5)

@@ -8,9 +8,11 @@ from .timing import describe_machine
 SECTIONS = ["steps", "interfaces", "yellowfin", "training", "startup"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+parser.add_argument(
+    "sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (the default), or gpu"
+)
 sections = parser.parse_args().sections or SECTIONS
-if unknown := set(sections) - set(SECTIONS):
+if unknown := set(sections) - {*SECTIONS, "gpu"}:
     parser.error(f"unknown section {min(unknown)!r}")
 
 print(describe_machine())

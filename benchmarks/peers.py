@@ -10,11 +10,12 @@ import torch
 from .by_hand import FORMULAS, Arrays
 from .timing import Step
 
+FRAMEWORKS = ("jax.jit", "torch fused", "torch foreach", "torch.compile")
 OPTAX = {"Adadelta": lambda: optax.adadelta(1.0), "Adam": lambda: optax.adam(1e-3)}
 MOST_ARRAYS_TO_COMPILE = 20  # torch.compile takes minutes on more
 
 
-def jax_jit(rule: str, xs: Arrays, gs: Arrays, donate: bool = True) -> Step:
+def jax_jit(rule: str, xs: Arrays, gs: Arrays, donate: bool = True, wait: bool = True) -> Step:
     """optax where it has the rule, and the formula otherwise."""
     params, grads = [jnp.array(x) for x in xs], [jnp.array(g) for g in gs]
     if rule in OPTAX:
@@ -35,7 +36,8 @@ def jax_jit(rule: str, xs: Arrays, gs: Arrays, donate: bool = True) -> Step:
 
     def run() -> None:
         held[:] = compiled(*held, grads)
-        held[0][-1].block_until_ready()
+        if wait:
+            held[0][-1].block_until_ready()
 
     return run
 
@@ -63,7 +65,7 @@ def torch_compiled(rule: str, params: Arrays) -> Step:
 
 
 def frameworks(rule: str, xs: Arrays, gs: Arrays, device: str = "cpu") -> dict[str, Step]:
-    steps = {"jax.jit": jax_jit(rule, xs, gs)}
+    steps = {"jax.jit": jax_jit(rule, xs, gs, wait=device == "cpu")}
     if rule == "Adam":
         steps["torch fused"] = torch.optim.Adam(tensors(xs, gs, device), fused=True).step
     if hasattr(torch.optim, rule):

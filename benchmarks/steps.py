@@ -10,7 +10,7 @@ import arrayopt as ao
 from . import by_hand, peers
 from .timing import MODELS, print_header, print_row, race, random_arrays
 
-PEERS = ("NumPy", "jax.jit", "torch fused", "torch foreach", "torch.compile")
+PEERS = ("NumPy", *peers.FRAMEWORKS)
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .ways import VIEW_WAYS, WAYS
+from . import cuda_emulation
+from .ways import CUDA_WAYS, VIEW_WAYS, WAYS
 
 settings.register_profile(
     "seeded",
@@ -24,3 +25,14 @@ def way(request):
 def view_way(request):
     """Each way that steps in place on arrays with NumPy's kind of views."""
     return request.param
+
+
+@pytest.fixture(scope="session", params=CUDA_WAYS, ids=str)
+def cuda_way(request):
+    """The CUDA back end, emulated or on a GPU."""
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("emulated") and (reason := cuda_emulation.obstacle()):
+        cuda_emulation.skip(reason)

@@ -43,9 +43,7 @@ def policy_of(function):
     return Probe(nonfinite="propagate")
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
-@both_floats
-def test_each_operation_matches_numpy(way, name, dtype):
+def operation_probe(name):
     operation = OPERATIONS[name]
 
     def function(xp, x, g, lr):
@@ -56,8 +54,15 @@ def test_each_operation_matches_numpy(way, name, dtype):
         result = getattr(xp, operation.array_api)(*operands)
         return result if operation.result == "f" else xp.where(result, x, 7.0)
 
+    return policy_of(function), function
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+@both_floats
+def test_each_operation_matches_numpy(way, name, dtype):
+    policy, function = operation_probe(name)
     x, g = np.meshgrid(*[np.array([-2.5, 0, 0.3, 1, 3, np.inf, np.nan], dtype)] * 2)
-    run = way.start(policy_of(function), x)
+    run = way.start(policy, x)
     run.step(g)
     with np.errstate(all="ignore"):
         assert_close(run.state()["value"], function(np, x, g, 0.3), 2 * np.finfo(dtype).eps, 0)

@@ -201,8 +201,9 @@ def test_many_ragged_arrays(way):
 
 @pytest.mark.slow
 def test_more_elements_than_32_bits_count(view_way):
-    x = view_way.xp.zeros(2**31 + 8, "f4") if view_way.backend is None else pytest.skip("copies")
-    g = view_way.xp.zeros(x.size, "f4")
+    if view_way.backend:
+        pytest.skip("the portable path has no indices of its own")
+    x, g = (view_way.xp.zeros(2**31 + 8, "f4") for _ in range(2))
     g[-1] = 1
     view_way.optimizer(ao.SGD(lr=1)).step(x, g)
     assert view_way.numpy(x[-2:]).tolist() == [0, -1]

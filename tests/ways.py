@@ -9,18 +9,24 @@ import pytest
 
 import arrayopt as ao
 
+from . import cuda_emulation
+
 
 @dataclass(frozen=True)
 class Way:
     library: str
     interface: str = "step"
     backend: str | None = None
+    emulated: bool = False
 
     def __str__(self):
-        return "-".join(filter(None, (self.library, self.interface, self.backend)))
+        parts = (self.emulated and "emulated", self.library, self.interface, self.backend)
+        return "-".join(filter(None, parts))
 
     @property
     def xp(self):
+        if self.emulated:
+            return cuda_emulation.install()
         if self.library == "jax.numpy":
             importlib.import_module("jax").config.update("jax_enable_x64", True)
         return importlib.import_module(self.library)
@@ -31,7 +37,8 @@ class Way:
 
     def numpy(self, tree):
         """Copy a tree of this way's arrays into NumPy."""
-        return optree.tree_map(lambda leaf: np.array(np.from_dlpack(leaf), order="K"), tree)
+        read = (lambda leaf: leaf.get(order="A")) if self.library == "cupy" else np.from_dlpack
+        return optree.tree_map(lambda leaf: np.array(read(leaf), order="K"), tree)
 
     def optimizer(self, policy):
         return ao.Optimizer(policy, backend=self.backend)
@@ -86,9 +93,17 @@ class StatelessRun(Run):
 
 FUSED = Way("numpy")
 PORTABLE = Way("numpy", backend="array-api")
-VIEW_WAYS = [FUSED, PORTABLE]
+EMULATED = Way("cupy", emulated=True)
+CUDA_WAYS = [
+    pytest.param(EMULATED, marks=pytest.mark.emulated),
+    pytest.param(Way("cupy"), marks=pytest.mark.gpu),
+]
+VIEW_WAYS = [FUSED, PORTABLE, *CUDA_WAYS]
 WAYS = [
     *VIEW_WAYS,
+    pytest.param(Way("cupy", "update", emulated=True), marks=pytest.mark.emulated),
+    pytest.param(Way("cupy", "update"), marks=pytest.mark.gpu),
+    pytest.param(Way("cupy", backend="array-api"), marks=pytest.mark.gpu),
     Way("numpy", "update"),
     Way("array_api_strict"),
     Way("array_api_strict", "update"),

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -108,17 +109,19 @@ class Reader:
     ) -> None:
         self._library, self._addressed, self._addresses = library, list(addressed), addresses
         self._types = list(map(type, arrays))
+        self._present = [array is not None for array in arrays]
         self._headers = self._headers_of(arrays)
+        self._mask = np.isin(np.arange(len(arrays)), self._addressed)
+        self._is_addressed = self._mask.tolist()
 
     def _headers_of(self, arrays: Sequence[Array]) -> list[Any]:
-        header = self._library.header
-        return [header(array) for array in arrays if array is not None]
+        return list(map(self._library.header, compress(arrays, self._present)))
 
     def read(self, arrays: list[Array]) -> int:
         if list(map(type, arrays)) != self._types or self._headers_of(arrays) != self._headers:
             return CHANGED
-        address = self._library.address
-        self._addresses[self._addressed] = [address(arrays[i]) for i in self._addressed]
+        found = list(map(self._library.address, compress(arrays, self._is_addressed)))
+        self._addresses[self._mask] = found
         return MOVED if self._addressed else SAME
 
     def approve(self, starts: list[int], ends: list[int]) -> None:

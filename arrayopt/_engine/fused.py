@@ -78,11 +78,12 @@ class FusedRunner(Runner):
     def size(self) -> int:
         return sum(self.store.leaves[slot].size for _, slot in self.rows)
 
-    def chunks(self, length: int) -> NDArray[np.int64]:
+    def chunks(self, shortest: int, longest: int, wanted: int) -> NDArray[np.int64]:
         """Rows of (table position, first element, elements, offset in the state's slabs).
 
         They depend only on the shapes, so neither do sums depend on who computes which.
         """
+        length = min(max(1 << (self.size // wanted).bit_length(), shortest), longest)
         positions, slots = np.array(self.rows, np.int64).T
         sizes = np.array([self.store.leaves[slot].size for _, slot in self.rows], np.int64)
         counts = -(-sizes // length)

@@ -12,53 +12,55 @@ class Operation(NamedTuple):
     llvm: str
     """Lines of IR that define {r}. {F} and {B} are the float and boolean vector types, and {f} is
     the suffix of an intrinsic."""
+    cuda: str
+    """A C expression. {f} is the suffix of a maths function."""
 
 
-def _arithmetic(name: str, instruction: str) -> Operation:
-    return Operation("ff", "f", name, f"{{r}} = {instruction} {{F}} {{0}}, {{1}}")
+def _infix(operands: str, result: str, name: str, instruction: str, symbol: str) -> Operation:
+    vector = "{F}" if operands == "ff" else "{B}"
+    llvm = f"{{r}} = {instruction} {vector} {{0}}, {{1}}"
+    return Operation(operands, result, name, llvm, f"{{0}} {symbol} {{1}}")
 
 
-def _comparison(name: str, predicate: str) -> Operation:
-    return Operation("ff", "b", name, f"{{r}} = fcmp {predicate} {{F}} {{0}}, {{1}}")
+def _unary(name: str, function: str) -> Operation:
+    llvm = f"{{r}} = call {{F}} @llvm.{function}.{{f}}({{F}} {{0}})"
+    return Operation("f", "f", name, llvm, f"{function}{{f}}({{0}})")
 
 
-def _logical(name: str, instruction: str) -> Operation:
-    return Operation("bb", "b", name, f"{{r}} = {instruction} {{B}} {{0}}, {{1}}")
-
-
-def _unary(name: str, intrinsic: str) -> Operation:
-    return Operation("f", "f", name, f"{{r}} = call {{F}} @llvm.{intrinsic}.{{f}}({{F}} {{0}})")
-
-
-def _extremum(name: str, predicate: str) -> Operation:
+def _extremum(name: str, predicate: str, symbol: str) -> Operation:
     # A NaN in either operand wins, as in NumPy.
     llvm = f"""{{r}}.first = fcmp {predicate} {{F}} {{0}}, {{1}}
         {{r}}.plain = select {{B}} {{r}}.first, {{F}} {{0}}, {{F}} {{1}}
         {{r}}.nan = fcmp uno {{F}} {{0}}, {{0}}
         {{r}} = select {{B}} {{r}}.nan, {{F}} {{0}}, {{F}} {{r}}.plain"""
-    return Operation("ff", "f", name, llvm)
+    cuda = f"{{0}} {symbol} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
+    return Operation("ff", "f", name, llvm, cuda)
 
 
 OPERATIONS = {
-    "add": _arithmetic("add", "fadd"),
-    "subtract": _arithmetic("subtract", "fsub"),
-    "multiply": _arithmetic("multiply", "fmul"),
-    "divide": _arithmetic("divide", "fdiv"),
-    "negative": Operation("f", "f", "negative", "{r} = fneg {F} {0}"),
+    "add": _infix("ff", "f", "add", "fadd", "+"),
+    "subtract": _infix("ff", "f", "subtract", "fsub", "-"),
+    "multiply": _infix("ff", "f", "multiply", "fmul", "*"),
+    "divide": _infix("ff", "f", "divide", "fdiv", "/"),
+    "negative": Operation("f", "f", "negative", "{r} = fneg {F} {0}", "-{0}"),
     "abs": _unary("abs", "fabs"),
     "sqrt": _unary("sqrt", "sqrt"),
-    "maximum": _extremum("maximum", "ogt"),
-    "minimum": _extremum("minimum", "olt"),
-    "zeros_like": Operation("f", "f", "zeros_like", "{r} = bitcast {F} zeroinitializer to {F}"),
+    "maximum": _extremum("maximum", "ogt", ">"),
+    "minimum": _extremum("minimum", "olt", "<"),
+    "zeros_like": Operation("f", "f", "zeros_like", "{r} = freeze {F} zeroinitializer", "0"),
     # The exponent is in (0, 1).
-    "root": Operation("ff", "f", "pow", "{r} = call {F} @root({F} {0}, {F} {1})"),
-    "less": _comparison("less", "olt"),
-    "less_equal": _comparison("less_equal", "ole"),
-    "greater": _comparison("greater", "ogt"),
-    "greater_equal": _comparison("greater_equal", "oge"),
-    "equal": _comparison("equal", "oeq"),
-    "not_equal": _comparison("not_equal", "une"),
-    "logical_and": _logical("logical_and", "and"),
-    "logical_or": _logical("logical_or", "or"),
-    "where": Operation("bff", "f", "where", "{r} = select {B} {0}, {F} {1}, {F} {2}"),
+    "root": Operation(
+        "ff", "f", "pow", "{r} = call {F} @root({F} {0}, {F} {1})", "pow{f}({0}, {1})"
+    ),
+    "less": _infix("ff", "b", "less", "fcmp olt", "<"),
+    "less_equal": _infix("ff", "b", "less_equal", "fcmp ole", "<="),
+    "greater": _infix("ff", "b", "greater", "fcmp ogt", ">"),
+    "greater_equal": _infix("ff", "b", "greater_equal", "fcmp oge", ">="),
+    "equal": _infix("ff", "b", "equal", "fcmp oeq", "=="),
+    "not_equal": _infix("ff", "b", "not_equal", "fcmp une", "!="),
+    "logical_and": _infix("bb", "b", "logical_and", "and", "&&"),
+    "logical_or": _infix("bb", "b", "logical_or", "or", "||"),
+    "where": Operation(
+        "bff", "f", "where", "{r} = select {B} {0}, {F} {1}, {F} {2}", "{0} ? {1} : {2}"
+    ),
 }

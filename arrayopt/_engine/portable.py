@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .._math import widest_float
 from .._typing import Array
 from .backend import Backend, Leaf, Reader, Runner, Store, Table, Watch
 from .operations import OPERATIONS
@@ -17,14 +16,11 @@ class PortableStore(Store):
     """A list of separate arrays for each field."""
 
     __slots__ = ()
+    backend: "PortableBackend"
 
     def field(self, name: str) -> list[Array]:
         if name not in self.fields:
-            xp = self.backend.library.xp
-            self.fields[name] = [
-                xp.zeros(leaf.shape, dtype=getattr(xp, leaf.dtype), device=leaf.device)
-                for leaf in self.leaves
-            ]
+            self.fields[name] = list(map(self.backend.zeros, self.leaves))
         return self.fields[name]  # type: ignore[no-any-return]
 
     def read(self, name: str, slot: int) -> Array:
@@ -44,8 +40,9 @@ class PortableRunner(Runner):
     store: PortableStore
 
     def bind(self, step: Pass) -> Launch:
-        xp, leaf = self.store.backend.library.xp, self.store.leaves[0]
-        dtype, wide = getattr(xp, leaf.dtype), widest_float(xp, leaf.device)
+        library, leaf = self.store.backend.library, self.store.leaves[0]
+        xp, wide = library.xp, library.widest_float(leaf.device)
+        dtype = getattr(xp, leaf.dtype)
         outputs = [*step.sums, *(value for _, value in step.stores)]
         last_use = {j: i for i, each in enumerate(step.instructions) for j in each.operands}
 
@@ -64,24 +61,25 @@ class PortableRunner(Runner):
                             del values[j]
             return [values[i] for i in outputs]
 
+        def number(value: float) -> Array:
+            rounded = float(np.dtype(leaf.dtype).type(value))  # torch refuses one that overflows
+            return library.full((), rounded, leaf.dtype, leaf.device)
+
         @np.errstate(all="ignore")  # a warning turned into an error would leave half a step
         def launch(*arguments: float) -> tuple[float, ...]:
             scalars = {
-                i: xp.asarray(
-                    float(arguments[detail] if operation == "argument" else detail),
-                    dtype=dtype,
-                    device=leaf.device,
-                )
+                i: number(arguments[detail] if operation == "argument" else detail)
                 for i, (operation, _, detail) in enumerate(step.instructions)
                 if operation in ("argument", "constant")
             }
             sums = [0.0] * len(step.sums)
-            for row in self.rows:
-                results = evaluate(row, scalars)
-                for i in range(len(sums)):
-                    sums[i] = sums[i] + xp.sum(results[i], dtype=wide)
-                for (stream, _), result in zip(step.stores, results, strict=False):
-                    self._store(stream, row, result)
+            with library.on(leaf.device):
+                for row in self.rows:
+                    results = evaluate(row, scalars)
+                    for i in range(len(sums)):
+                        sums[i] = sums[i] + xp.sum(results[i], dtype=wide)
+                    for (stream, _), result in zip(step.stores, results, strict=False):
+                        self._store(stream, row, result)
             return tuple(map(float, sums))
 
         return launch
@@ -121,12 +119,14 @@ class PortableBackend(Backend):
     def can_run_on(self, array: Array, leaf: Leaf) -> bool:
         return True
 
-    def empty(self, leaf: Leaf) -> Array:
-        xp = self.library.xp
-        return xp.empty(leaf.shape, dtype=getattr(xp, leaf.dtype), device=leaf.device)
+    def zeros(self, leaf: Leaf) -> Array:
+        return self.library.full(leaf.shape, 0.0, leaf.dtype, leaf.device)
+
+    empty = zeros
 
     def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Any]]:
         return lambda: [None] * len(leaves)  # the pass makes its own results
 
     def duplicate(self, array: Array, leaf: Leaf) -> Array:
-        return self.library.xp.asarray(array, copy=True)
+        with self.library.on(leaf.device):
+            return self.library.xp.asarray(array, copy=True)

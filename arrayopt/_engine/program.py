@@ -47,6 +47,7 @@ class Program:
         self._record, self._parameters, self._dtype = record, parameters, dtype
         self._segments: dict[tuple[bool, ...], _Segment] = {}
         self._scope: dict[str, Any] = {"Refused": Refused, "Unexplored": Unexplored, "self": self}
+        self._scope |= {"inf": math.inf, "nan": math.nan}
         self._names: dict[Any, str] = {}
         self._lock = threading.Lock()
         self.explore(())

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 
-from .._libraries import NUMPY, Library
+from .._libraries import NUMPY, CuPy, Library
 from .backend import Backend
 from .portable import PortableBackend
 
@@ -18,4 +18,8 @@ def backend_for(library: Library, requested: str | None) -> Backend:
         from .llvm.backend import LlvmBackend
 
         return LlvmBackend(library)
+    if requested is None and isinstance(library, CuPy):
+        from .cuda.backend import CudaBackend
+
+        return CudaBackend(library)
     return PortableBackend(library)

@@ -141,6 +141,8 @@ class Trace:
             value = value.item()
         if not isinstance(value, float | int | str | None):
             cannot_fuse(f"a {type(value).__name__} from outside", "pass numbers as hyperparameters")
+        if isinstance(value, float) and not math.isfinite(value):  # these have no literal
+            return self._add("python", (), str(value))
         # The text keeps 1, 1.0 and True apart, and 0.0 from -0.0.
         return self._add("constant", (), (repr(value), value))
 
@@ -180,9 +182,7 @@ class Trace:
         """Write the lines that compute a scalar, and return its name."""
         kind, operands, detail = self._nodes[index]
         if kind == "constant":
-            text, value = detail
-            finite = not isinstance(value, float) or math.isfinite(value)
-            return (f"({text})" if text[0] == "-" else text) if finite else f"float('{text}')"
+            return f"({detail[0]})" if detail[0].startswith("-") else str(detail[0])
         if kind == "part":
             return f"{self._evaluate(operands[0])}_{detail}"
         if index not in self._names:

@@ -36,8 +36,7 @@ def _kernel(step: Pass, dtype: str) -> NativeCode:
 class LlvmRunner(FusedRunner):
     @functools.cached_property
     def _chunks(self) -> NDArray[np.int64]:
-        even = 1 << (self.size // CHUNKS_WANTED).bit_length()
-        return self.chunks(min(max(even, SHORTEST_CHUNK), LONGEST_CHUNK))
+        return self.chunks(SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED)
 
     def bind(self, step: Pass) -> Launch:
         dtype, chunks, table = self.store.leaves[0].dtype, self._chunks, self.table

@@ -1,0 +1,1 @@
+"""The GPU back end: passes as CUDA kernels, launched through CuPy."""

@@ -1,0 +1,152 @@
+"""Writes a pass as CUDA C, and describes the one structure that its kernel takes.
+
+The text includes no header, since NVRTC has none.
+"""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..operations import OPERATIONS
+from ..passes import Pass
+
+THREADS = 256
+LANES = 4
+"""The elements that a thread takes at a time."""
+
+_PRELUDE = f"""
+const int THREADS = {THREADS}, LANES = {LANES};
+
+template <class S> struct alignas(sizeof(S) * LANES > 16 ? 16 : sizeof(S) * LANES) Pack {{
+    S lane[LANES];
+}};
+
+template <class S> __device__ inline bool is_wide(const S* p, int count) {{
+    return count == LANES && (unsigned long long)p % alignof(Pack<S>) == 0;
+}}
+
+template <class S> __device__ inline Pack<S> load(const S* p, int count) {{
+    if (is_wide(p, count)) return *(const Pack<S>*)p;
+    Pack<S> pack;
+    #pragma unroll
+    for (int j = 0; j < LANES; j++) pack.lane[j] = p[j < count ? j : 0];
+    return pack;
+}}
+
+template <class S> __device__ inline void store(S* p, const Pack<S>& pack, int count) {{
+    if (is_wide(p, count)) {{
+        *(Pack<S>*)p = pack;
+        return;
+    }}
+    #pragma unroll
+    for (int j = 0; j < LANES; j++) if (j < count) p[j] = pack.lane[j];
+}}
+
+// Adds each thread's sums in a fixed order, and stores the block's row.
+template <int N> __device__ inline void store_sums(const double (&sums)[N], double* partials) {{
+    const int GROUP = 16;
+    __shared__ double each[N][THREADS], groups[N][GROUP];
+    for (int k = 0; k < N; k++) each[k][threadIdx.x] = sums[k];
+    __syncthreads();
+    for (int n = threadIdx.x; n < N * GROUP; n += THREADS) {{
+        double total = 0;
+        for (int i = n % GROUP; i < THREADS; i += GROUP) total += each[n / GROUP][i];
+        groups[n / GROUP][n % GROUP] = total;
+    }}
+    __syncthreads();
+    if (threadIdx.x < N) {{
+        double total = 0;
+        for (int i = 0; i < GROUP; i++) total += groups[threadIdx.x][i];
+        partials[(long long)blockIdx.x * N + threadIdx.x] = total;
+    }}
+}}
+"""
+
+
+def argument_dtype(step: Pass, capacity: int) -> np.dtype[Any]:
+    """The kernel's argument. `capacity` addresses go by value; at 0, it points to them instead.
+
+    An entry of `streams` is where a column starts among the addresses, or a slab's address.
+    """
+    return np.dtype(
+        [
+            ("chunks", "i8"),
+            ("chunk_count", "i8"),
+            ("partials", "i8"),
+            ("streams", "i8", (len(step.streams),)),
+            ("numbers", "f8", (max(1, step.argument_count),)),
+            ("addresses", "i8", (capacity,) if capacity else ()),
+        ]
+    )
+
+
+def module(passes: Mapping[str, Pass], dtype: str, heading: str = "", capacity: int = 0) -> str:
+    scalar = {"float32": "float", "float64": "double"}[dtype]
+    kernels = [_kernel(name, step, scalar, capacity) for name, step in passes.items()]
+    return "\n".join([textwrap.indent(heading, "// "), _PRELUDE, *kernels])
+
+
+def _kernel(name: str, step: Pass, scalar: str, capacity: int) -> str:
+    layout = argument_dtype(step, capacity)
+    members = [
+        f"{'double' if layout[field].base.kind == 'f' else 'long long'} {field}"
+        + "".join(f"[{length}]" for length in layout[field].shape)
+        + ";"
+        for field in layout.names or ()
+    ]
+    addresses = "a.addresses" if capacity else "((const long long*)a.addresses)"
+    before = [f"const {scalar} n{k} = a.numbers[{k}];" for k in range(step.argument_count)]
+    pointers, loads, stores, after = [], [], [], []
+    for k, stream in enumerate(step.streams):
+        start = f"a.streams[{k}] + offset"
+        if not stream.is_state:
+            start = f"{addresses}[a.streams[{k}] + leaf] + first"
+        pointers.append(f"{scalar}* p{k} = ({scalar}*){start};")
+        loads.append(f"Pack<{scalar}> v{k}{'' if stream.written else f' = load(p{k} + i, count)'};")
+        stores += [f"store(p{k} + i, v{k}, count);"] if stream.written else []
+    if step.sums:
+        before.append(f"double sums[{len(step.sums)}] = {{}};")
+        after.append("store_sums(sums, (double*)a.partials);")
+
+    def block(lines: list[str], depth: int) -> str:
+        return "".join(f"\n{'    ' * depth}{line}" for line in lines)
+
+    return f"""struct {name}_arguments {{{block(members, 1)}
+}};
+
+extern "C" __global__ void {name}(const {name}_arguments a) {{{block(before, 1)}
+    for (long long c = blockIdx.x; c < a.chunk_count; c += gridDim.x) {{
+        const long long* chunk = (const long long*)a.chunks + 4 * c;
+        const long long leaf = chunk[0], first = chunk[1], length = chunk[2], offset = chunk[3];\
+{block(pointers, 2)}
+        for (long long i = threadIdx.x * LANES; i < length; i += THREADS * LANES) {{
+            const int count = length - i < LANES ? length - i : LANES;{block(loads, 3)}
+            #pragma unroll
+            for (int j = 0; j < LANES; j++) {{{block(_element(step, scalar), 4)}
+            }}{block(stores, 3)}
+        }}
+    }}{block(after, 1)}
+}}
+"""
+
+
+def _element(step: Pass, scalar: str) -> list[str]:
+    lines = []
+    for i, (operation, operands, detail) in enumerate(step.instructions):
+        kind = scalar
+        if operation == "constant":
+            value = repr(detail)
+        elif operation == "argument":
+            value = f"n{detail}"
+        elif operation == "load":
+            value = f"v{step.streams.index(detail)}.lane[j]"
+        else:
+            spelling = OPERATIONS[operation]
+            kind = "bool" if spelling.result == "b" else scalar
+            suffix = "f" if scalar == "float" else ""
+            value = spelling.cuda.format(*(f"e{j}" for j in operands), f=suffix)
+        lines.append(f"const {kind} e{i} = {value};")
+    lines += [f"v{step.streams.index(stream)}.lane[j] = e{i};" for stream, i in step.stores]
+    return lines + [f"if (j < count) sums[{k}] += e{i};" for k, i in enumerate(step.sums)]

@@ -1,0 +1,13 @@
+// As much of CUDA as the kernels use. It includes nothing, because NVRTC has no headers either.
+#define __global__
+#define __device__
+#define __shared__ static  // blocks run one after another
+
+struct Index { unsigned x; };
+
+extern "C" {
+extern Index threadIdx, blockIdx, gridDim;
+void __syncthreads();
+float sqrtf(float), fabsf(float), powf(float, float);
+double sqrt(double), fabs(double), pow(double, double);
+}

@@ -1,0 +1,140 @@
+"""The part of CuPy that arrayopt calls, over host memory. It is as strict as CuPy, or stricter.
+
+`events` lists each launch, upload, and wait for the device.
+"""
+
+import collections
+import functools
+import operator
+from types import SimpleNamespace
+
+import numpy as np
+
+from . import compiler
+
+events = collections.deque(maxlen=1000)
+settings = SimpleNamespace(reverse=False)
+_devices = [0]
+
+
+class Device:
+    __hash__ = None
+
+    def __init__(self, device):
+        self.id = operator.index(device)
+
+    def __enter__(self):
+        _devices.append(self.id)
+
+    def __exit__(self, *_):
+        _devices.pop()
+
+
+cuda = SimpleNamespace(Device=Device)
+
+
+class ndarray:
+    def __init__(self, memory, device=None):
+        self._memory = memory = np.asarray(memory)
+        device = _devices[-1] if device is None else device
+        self.data = SimpleNamespace(ptr=memory.ctypes.data if memory.size else 0, device_id=device)
+        self.flags = SimpleNamespace(
+            c_contiguous=memory.flags.c_contiguous, f_contiguous=memory.flags.f_contiguous
+        )
+        for name in ("shape", "strides", "dtype", "itemsize", "size", "ndim"):
+            setattr(self, name, getattr(memory, name))
+
+    def _view(self, memory):
+        assert not memory.size or np.shares_memory(memory, self._memory)
+        return ndarray(memory, self.data.device_id)
+
+    def __getitem__(self, index):
+        return self._view(self._memory[(*np.index_exp[index], ...)])
+
+    def __setitem__(self, index, value):
+        with np.errstate(all="ignore"):
+            _operand(self)[index] = _operand(value)
+
+    def reshape(self, shape, order="C"):
+        return self._view(self._memory.reshape(shape, order=order))
+
+    @property
+    def T(self):
+        return self._view(self._memory.T)
+
+    def __len__(self):
+        return len(self._memory)
+
+    def get(self, order="C"):
+        events.append(("wait", self.size))
+        return self._memory.copy(order)
+
+    def __float__(self):
+        return float(self.get())
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __array__(self, *_, **__):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __add__(self, other):
+        return _on_device(np.add)(self, other)
+
+    def __rmul__(self, other):
+        return _on_device(np.multiply)(other, self)
+
+
+def _operand(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if not isinstance(value, ndarray):
+        return value
+    assert value.data.device_id == _devices[-1], "the array is not on the current device"
+    return value._memory
+
+
+def _on_device(function):
+    def call(*args, **kwargs):
+        with np.errstate(all="ignore"):
+            return ndarray(function(*map(_operand, args), **kwargs))
+
+    return call
+
+
+for _name in ("zeros", "full", "isfinite", "isnan", "all", "any", "max", "abs"):
+    globals()[_name] = _on_device(getattr(np, _name))
+
+
+def empty(shape, dtype, order="C"):
+    return ndarray(np.full(shape, np.nan, dtype, order))
+
+
+def asarray(value, dtype=None):
+    if isinstance(value, ndarray):
+        return value if value.data.device_id == _devices[-1] else ndarray(value._memory.copy("K"))
+    events.append(("upload", np.size(value)))
+    host = np.array(value, dtype, order="K")
+    if host.dtype.kind not in "biufc":
+        raise ValueError(f"Unsupported dtype {host.dtype}")
+    return ndarray(host)
+
+
+class RawKernel:
+    def __init__(self, code, name, options=()):
+        self.code, self.name, self.options = code, name, options
+
+    @functools.cached_property
+    def _compiled(self):
+        return compiler.Kernel(self.code, self.name)
+
+    def compile(self):
+        assert self._compiled.argument_size <= 4096
+
+    def __call__(self, grid, block, args):
+        [blocks], [threads], [argument] = grid, block, args
+        assert 0 < blocks < 2**31
+        assert 0 < threads <= 1024
+        assert (argument.size, argument.nbytes) == (1, self._compiled.argument_size)
+        events.append(("launch", _devices[-1]))
+        self._compiled.run(argument.ctypes.data, blocks, threads, settings.reverse)
