@@ -1,6 +1,7 @@
 """Fast gradient optimizers for plain arrays, without a deep-learning framework."""
 
-from . import rules
+from . import rules, schedules
+from ._checkpoint import load, save
 from ._errors import NonFiniteError
 from ._explain import explain
 from ._optimizer import Optimizer
@@ -23,6 +24,9 @@ __all__ = [
     "YellowFin",
     "explain",
     "init",
+    "load",
     "rules",
+    "save",
+    "schedules",
     "update",
 ]

@@ -3,12 +3,13 @@
 import importlib
 from typing import Any, Literal
 
+from ._dtypes import PARAMETER_DTYPES, part_dtype, precision
 from ._engine.passes import Launch, Pass
-from ._engine.program import Refused, Unexplored
-from ._leaves import PARAMETER_DTYPES
-from ._policy import Policy, check_policy_argument, signature_of
+from ._engine.program import Program, Refused, Unexplored
+from ._policy import Policy, check_policy_argument
 from ._ranges import Choice
 from ._recipe import Recipe, new_program
+from ._settings import Group, settings_of
 
 
 class _PassCollector(dict[Pass, Launch]):
@@ -33,19 +34,34 @@ def explain(
     check_policy_argument(policy)
     dtype = Choice(PARAMETER_DTYPES).read("dtype", getattr(dtype, "__name__", str(dtype)))
     target = Choice(("llvm", "cuda")).read("target", target)
-    settings = policy._settings
-    program = new_program(Recipe(settings.form, dtype, dtype))
-    shared = tuple(signature_of(policy.__class__).shared_defaults.values())
-    for t in (1, 2):
+    settings, heading = settings_of(policy), []
+    named: dict[str, Pass] = {}
+    for i, group in enumerate(settings.groups):
+        if not group.frozen:
+            numbers = [settings.at(t, None)[i] for t in (0, 1)]
+            program, passes = _second_step(group, dtype, numbers, settings.accumulate - 1)
+            prefix = f"group{i}_" if i else ""
+            heading += [f"# groups[{group.pattern!r}]"] if i else []
+            heading.append(program.source().replace("[pass_", f"[{prefix}pass_"))
+            named |= {prefix + program.name_in_source(step): step for step in passes}
+    source = importlib.import_module(f"._engine.{target}.source", __package__)
+    return str(source.module(named, heading="\n".join(heading)))
+
+
+def _second_step(
+    group: Group, dtype: str, numbers: list[list[float]], held: int
+) -> tuple[Program, _PassCollector]:
+    columns = tuple((name, part_dtype(dtype)) for name in ("x", "g", *group.arrays))
+    program = new_program(Recipe(group.form, columns, precision(dtype)))
+    shared = tuple(group.rule.shared_defaults.values())
+    for t, values in enumerate(numbers, 1):
         while True:
             passes = _PassCollector()
             try:
-                shared = program.alone(passes, t, settings.at(t - 1, None), shared)[2][0]
+                shared = program.alone(passes, values, t, shared, held, t)[2][0]
                 break
             except Unexplored as branch:
                 branch.explore()
             except Refused as refusal:
                 raise ValueError(refusal.args[0]) from None
-    source = importlib.import_module(f"._engine.{target}.source", __package__)
-    named = {program.name_in_source(step): step for step in passes}
-    return str(source.module(named, dtype, heading=program.source()))
+    return program, passes

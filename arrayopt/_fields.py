@@ -1,11 +1,15 @@
 """Dataclasses whose fields are checked, and which follow scikit-learn's parameter protocol."""
 
+import copy
 import dataclasses
 import difflib
 import typing
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from ._ranges import Choice, Interval, Range
+import numpy as np
+
+from ._libraries import to_numpy
+from ._ranges import Choice, Interval, Range, is_array
 from ._typing import Schedule, cached
 
 
@@ -80,7 +84,7 @@ class Checked:
         self.__dict__.update(changes)
         try:
             self.check()
-        except ValueError:
+        except (TypeError, ValueError):
             self.__dict__.update(before)
             raise
 
@@ -121,12 +125,34 @@ class Checked:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Checked) or type(other) is not type(self):
             return NotImplemented
-        return self.get_params(deep=False) == other.get_params(deep=False)
+        return same_value(self.get_params(deep=False), other.get_params(deep=False))
 
     def __repr__(self) -> str:
         changed = (
             f"{name}={getattr(self, name)!r}"
             for name, field in fields_of(self.__class__).items()
-            if getattr(self, name) != field.default
+            if not same_value(getattr(self, name), field.default)
         )
         return f"{type(self).__name__}({', '.join(changed)})"
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Equality for fields, which may hold arrays. A dict's order counts, as it does in `groups`."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return same_value(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(same_value, a, b))
+    if is_array(a) or is_array(b):
+        return is_array(a) and is_array(b) and np.array_equal(to_numpy(a), to_numpy(b))
+    return bool(a == b)
+
+
+def own_copy(value: Any) -> Any:
+    """A deep copy that shares users' callables, as a bound method would drag its object along."""
+    if isinstance(value, Checked):
+        new = copy.copy(value)
+        vars(new).update(own_copy(vars(new)))
+        return new
+    if isinstance(value, dict):
+        return {key: own_copy(entry) for key, entry in value.items()}
+    return value if callable(value) else copy.deepcopy(value)

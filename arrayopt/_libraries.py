@@ -10,7 +10,7 @@ import array_api_compat as compat
 import numpy as np
 
 from ._math import widest_float
-from ._typing import Array, Namespace, cached
+from ._typing import Array, Namespace
 
 
 class Library:
@@ -43,7 +43,15 @@ class Library:
         return contextlib.nullcontext()
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
-        return self.xp.full(shape, value, dtype=getattr(self.xp, dtype), device=device)
+        return self.xp.full(shape, value, dtype=self.dtype(dtype), device=device)
+
+    def dtype(self, name: str) -> Any:
+        """NumPy and CuPy know bfloat16 only by name, once ml_dtypes has registered it."""
+        return getattr(self.xp, name, None) or np.dtype(name)
+
+    def astype(self, array: Array, dtype: str, copy: bool = False) -> Array:
+        with self.on(self.device(array)):
+            return self.xp.astype(array, self.dtype(dtype), copy=copy)
 
     def widest_float(self, device: Any) -> Any:
         return widest_float(self.xp, device)
@@ -98,6 +106,10 @@ class Torch(Library):
     def plain(self, array: Array) -> Array:
         # The result shares the version counter, so a pending backward pass sees our write.
         return array.detach()
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        array = array.detach().resolve_conj().resolve_neg()
+        return super().to_numpy(array.float() if array.dtype == self.xp.bfloat16 else array)
 
     def is_writable(self, array: Array) -> bool:
         return not array.is_inference() or self.xp.is_inference_mode_enabled()
@@ -175,13 +187,3 @@ def _library(namespace: str) -> Library:
 def to_numpy(value: Any) -> np.ndarray[Any, Any]:
     """An array, a number, a list or a pandas object as a NumPy array, copied only if need be."""
     return (library_of(value) or NUMPY).to_numpy(value)
-
-
-def dtype_name(array: Array) -> str:
-    return _name_of(type(array.dtype), array.dtype)
-
-
-@cached
-def _name_of(_kind: type, dtype: Any) -> str:
-    # `_kind` keeps the cache from comparing dtypes of different libraries.
-    return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]

@@ -1,83 +1,141 @@
-"""Takes the arrays of each step from the caller's trees to a back end's table."""
+"""Takes the arrays of each step from the caller's trees to a back end's table, and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import numpy as np
-import optree
 
 from . import _leaves
-from ._engine.backend import CHANGED, MOVED, Table, Watch
+from ._dtypes import dtype_name, itemsize, part_dtype
+from ._engine.backend import CHANGED, MOVED, Leaf, Table, Watch
 from ._engine.select import backend_for
-from ._overlap import Footprint, Placed, Regions, footprint
-from ._trees import gradient_flattener, paths_of
+from ._errors import leaf_name
+from ._overlap import Placed, Regions, footprint
+from ._settings import Settings
+from ._trees import gradient_flattener
 from ._typing import Array, Tree
+
+
+class Mode(Enum):
+    STEP = "parameters and state change in place"
+    UPDATE = "parameters and state are made anew"
+    CHANGE = "state changes in place, and the change to the parameters is returned"
 
 
 class Operands:
     """Checks one call's arguments in full, and then accepts any later ones that look the same.
 
-    Arrays travel in one list: all parameters, then all gradients, then any new results.
-    No reference to the caller's arrays outlives a step.
+    Arrays travel in one list, a column at a time: parameters, gradients, the options' arrays, and
+    any new results. No reference to the caller's arrays outlives a step.
     """
 
-    def __init__(self, params: Tree, grads: Tree, in_place: bool, backend: str | None) -> None:
-        xs, self.structure = optree.tree_flatten(params)
-        paths = paths_of(self.structure)
-        self._flatten_params = self.structure.flatten_up_to
-        self._flatten_grads = gradient_flattener(self.structure, paths, grads)
-        given = xs + self._flatten_grads(grads)
-        self.library = library = _leaves.model_library(paths, xs)
-        self.backend = backend_for(library, backend)
-        self._in_place, self._count = in_place, len(paths)
+    def __init__(
+        self, params: Tree, grads: Tree, settings: Settings, mode: Mode, backend: str | None
+    ) -> None:
+        model = _leaves.Model(params)
+        self.mode, self.library, self.leaves = mode, model.library, model.leaves
+        self.backend = backend_for(model.library, backend)
+        self.groups = settings.assign(model.paths)
+        self._count = count = len(self.leaves)
+        self._unflatten = model.structure.unflatten
+        self._flatten_params = model.structure.flatten_up_to
+        self._flatten_grads = gradient_flattener(model.structure, model.paths, grads)
+        self._options = sorted(
+            {name for i in set(self.groups) for name in settings.groups[i].arrays}
+        )
+        frozen = [settings.groups[i].frozen for i in self.groups]
 
-        readers = [partial(_leaves.as_parameter, library, p, in_place=in_place) for p in paths]
-        arrays = [read(x) for read, x in zip(readers, xs, strict=True)]
-        self.leaves = [_leaves.describe(library, p, x) for p, x in zip(paths, arrays, strict=True)]
-        for leaf, value in zip(self.leaves, given[self._count :], strict=True):
-            readers.append(partial(_leaves.as_gradient, library, leaf))
-            arrays.append(None if value is None else readers[-1](value))
-            if value is not None:
-                _leaves.check_gradient(leaf, value, arrays[-1])
-        self.has_gradient = [g is not None for g in arrays[self._count :]]
-        self._converted: list[tuple[int, Callable[[Any], Array]]] = [
-            (i, read) for i, read in enumerate(readers) if arrays[i] is not given[i]
+        given = model.given + self._flatten_grads(grads) + self._option_arrays(settings)
+        readers = self._readers(frozen)
+        arrays = [None if a is None else read(a) for read, a in zip(readers, given, strict=True)]
+        for leaf, value, g in zip(self.leaves, given[count:], arrays[count:], strict=False):
+            if g is not None:
+                _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), value, g)
+        self._converted = [
+            (i, read)
+            for i, read in enumerate(readers)
+            if arrays[i] is not given[i] or read is _ignore
         ]
-
+        self._layouts = {
+            i: _leaves.layout_for(self.leaves[i % count], array)
+            for i, array in enumerate(arrays)
+            if array is not None
+        }
         # The kernels need dense, native arrays; any other is copied through a scratch array.
         self._staged = {
-            i: self.backend.empty(leaf)
-            for i, (array, leaf) in enumerate(zip(arrays, self.leaves * 2, strict=True))
-            if self.has_gradient[i % self._count] and not self.backend.can_run_on(array, leaf)
+            i: self.backend.empty(layout)
+            for i, layout in self._layouts.items()
+            if not frozen[i % count] and not self.backend.can_run_on(arrays[i], layout)
         }
-        self._footprints = self._find_footprints(arrays) if in_place else {}
+        self._watch(arrays)
+        self.needs_finishing = mode is not Mode.STEP or any(i < count for i in self._staged)
+
+    def _readers(self, frozen: Sequence[bool]) -> list[Callable[[Any], Array]]:
+        """For each place in the list, the function that checks and converts what is given."""
+        library, pairs = self.library, list(zip(self.leaves, frozen, strict=True))
+        in_place = self.mode is Mode.STEP
+        return [
+            *(
+                partial(_leaves.as_parameter, library, leaf.path, in_place=in_place and not still)
+                for leaf, still in pairs
+            ),
+            *(
+                _ignore if still else partial(_leaves.as_gradient, library, leaf)
+                for leaf, still in pairs
+            ),
+            *(
+                _ignore if still else partial(_leaves.as_option, library, leaf, name)
+                for name in self._options
+                for leaf, still in pairs
+            ),
+        ]
+
+    def _option_arrays(self, settings: Settings) -> list[Any]:
+        return [settings.groups[i].arrays.get(name) for name in self._options for i in self.groups]
+
+    def _watch(self, arrays: list[Array]) -> None:
+        """Make the table, and the reader that compares later arrays with these."""
+        count, in_place = self._count, self.mode is Mode.STEP
+        columns = {name: i * count for i, name in enumerate(("x", "g", *self._options))}
+        columns["out"] = self._out = 0 if in_place else len(arrays)
+        # Overlap matters among parameters, and with what is read while they are written.
+        self._footprints = {
+            i: footprint(
+                leaf.shape, self.library.strides(arrays[i]), itemsize(dtype_name(arrays[i]))
+            )
+            for i, leaf in self._layouts.items()
+            if in_place and leaf.size and (i < count or i not in self._staged)
+        }
         self._parameter_addresses: list[int] | None = None
         self._clear_addresses: list[int] | None = None
         self._allocate = None if in_place else self.backend.allocator(self.leaves)
-        arrays += self._allocate() if self._allocate else []
-        columns = {"x": 0, "g": self._count, "out": 0 if in_place else 2 * self._count}
+        arrays = arrays + (self._allocate() if self._allocate else [])
         self.table = Table(columns, np.zeros(len(arrays), np.int64))
-        watches = {i: Watch(i < self._count, f.low, f.high) for i, f in self._footprints.items()}
+        watches = {i: Watch(i < count, f.low, f.high) for i, f in self._footprints.items()}
         self._reader = self.backend.reader(arrays, watches, self.table.addresses)
         self._read = self._reader.read
-        self.needs_finishing = not in_place or any(i < self._count for i in self._staged)
 
-    def _find_footprints(self, arrays: list[Array]) -> dict[int, Footprint]:
-        """Of the parameters, and of the gradients that are read while parameters are written."""
-        library = self.library
-        return {
-            i: footprint(leaf.shape, library.strides(array), _itemsize(library.xp, array))
-            for i, (array, leaf) in enumerate(zip(arrays, self.leaves * 2, strict=True))
-            if array is not None and leaf.size and (i < self._count or i not in self._staged)
-        }
+    def formats(self, leaf: int) -> tuple[tuple[str, str], ...]:
+        """The columns that a leaf has, each with the real dtype that a pass reads it in."""
+        return tuple(
+            (name, part_dtype(self._layouts[start + leaf].dtype))
+            for name, start in self.table.columns.items()
+            if name != "out" and start + leaf in self._layouts
+        )
 
-    def load(self, params: Tree, grads: Tree) -> list[Array] | None:
+    def load(self, params: Tree, grads: Tree, settings: Settings) -> list[Array] | None:
         """Fill the table and return the arrays, or None if they differ from those checked."""
+        if self.table.arrays:  # a step within a step, from the user's `project`
+            return None
         try:
             arrays = self._flatten_params(params) + self._flatten_grads(grads)
+            if self._options:
+                arrays += self._option_arrays(settings)
             for i, convert in self._converted:
-                arrays[i] = convert(arrays[i])
+                if arrays[i] is not None:
+                    arrays[i] = convert(arrays[i])
         except (TypeError, ValueError):
             return None
         if self._allocate:
@@ -95,7 +153,7 @@ class Operands:
         return arrays
 
     def _check_memory(self, arrays: list[Array]) -> None:
-        """Refuse parameters that overlap, and copy gradients that the step would overwrite."""
+        """Refuse parameters that overlap, and copy any input that the step would overwrite."""
         count, addresses = self._count, self.table.addresses.tolist()
         if addresses == self._clear_addresses or not self._footprints:
             return
@@ -113,29 +171,43 @@ class Operands:
         for i, f in self._footprints.items():
             if i >= count and self._regions.touch(addresses[i] + f.low, addresses[i] + f.high):
                 self._clear_addresses = None
-                arrays[i] = self.backend.duplicate(arrays[i], self.leaves[i - count])
+                arrays[i] = self.backend.duplicate(arrays[i], self._layouts[i])
                 self.table.addresses[i] = self.library.address(arrays[i])
 
-    def finish(self, params: Tree, arrays: list[Array], stepped: bool) -> Tree:
-        """Deliver the results, and return the parameters after the step."""
-        count = self._count
-        if self._in_place:
-            for i, scratch in self._staged.items() if stepped else ():
-                if i < count:
-                    self.backend.copy(arrays[i], scratch)
+    def project(self, arrays: list[Array], leaf: int, function: Callable[[Array], Array]) -> None:
+        """Pass one leaf's result through the user's function."""
+        at, described = self._out + leaf, self.leaves[leaf]
+        result, name = self._staged.get(at, arrays[at]), "the result of project"
+        with self.library.on(described.device):
+            given = function(result)
+        projected = _leaves.adopt(self.library, described, name, given)
+        _leaves.check_like(described, name, given, projected)
+        # A copy, since it may be a view of the result, or the user's own array.
+        projected = self.library.astype(projected, described.dtype, copy=True)
+        if self.mode is Mode.STEP or self.backend.writes_by_address:
+            self.backend.copy(result, projected)
+        else:
+            arrays[at] = projected
+
+    def finish(self, params: Tree, arrays: list[Array], unmoved: Sequence[int]) -> Tree:
+        """Deliver the results. The leaves in `unmoved` have none yet."""
+        if self.mode is Mode.STEP:
+            for i in self._staged.keys() - set(unmoved):
+                if i < self._count:
+                    self.backend.copy(arrays[i], self._staged[i])
             return params
-        results = arrays[2 * count :]
-        if not stepped or not all(self.has_gradient):
-            for i, leaf in enumerate(self.leaves):
-                if not (stepped and self.has_gradient[i]):
-                    results[i] = self.backend.duplicate(arrays[i], leaf)
-        if self._converted or self._staged:
+        results = arrays[self._out :]
+        for i in unmoved:
+            results[i] = self._unmoved_result(arrays[i], self.leaves[i])
+        if self._converted or self._staged or unmoved:
             results = list(map(_leaves.like_parameter, self._flatten_params(params), results))
-        return self.structure.unflatten(results)
+        return self._unflatten(results)
+
+    def _unmoved_result(self, x: Array, leaf: Leaf) -> Array:
+        if self.mode is Mode.UPDATE:
+            return self.backend.duplicate(x, leaf)
+        return self.library.full(leaf.shape, 0.0, leaf.dtype, leaf.device)
 
 
-def _itemsize(xp: Any, array: Array) -> int:
-    if hasattr(array, "itemsize"):
-        return int(array.itemsize)
-    info = xp.iinfo if xp.isdtype(array.dtype, "integral") else xp.finfo
-    return int(info(array.dtype).bits // 8)
+def _ignore(value: Any) -> None:
+    """A frozen leaf's gradient is never looked at."""

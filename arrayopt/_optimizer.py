@@ -1,15 +1,17 @@
 """Optimizer: a policy and the state of one run."""
 
-import copy
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, cast
 
 from ._engine.select import default_backend_name
-from ._policy import Policy, check_policy_argument, signature_of
+from ._fields import own_copy
+from ._policy import Policy, check_policy_argument
 from ._ranges import Choice, Integers
+from ._settings import settings_of
 from ._state import LeafStates, State
-from ._step import take_step
-from ._typing import Tree
+from ._state_dict import checked_state
+from ._step import CHANGE, STEP, take_step
+from ._typing import Array, Tree
 
 Params = TypeVar("Params")
 
@@ -25,19 +27,33 @@ class Optimizer:
     array([ 0.5, -1. ])
     """
 
+    # So that `opt.lr = 0.1`, which would do nothing, is an error.
+    __slots__ = ("__weakref__", "_backend", "_state", "policy")
+
     def __init__(self, policy: Policy, *, backend: Literal["array-api"] | None = None) -> None:
         check_policy_argument(policy)
-        self.policy = copy.copy(policy)
+        self.policy: Policy = own_copy(policy)
         self._backend = Choice((None, "array-api")).read("backend", backend)
         self._state = State()
 
     def step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
         """Change `params` in place, and return them. `lr` overrides this step's rate.
 
-        A step that raises has changed nothing.
+        A refused step has changed nothing.
         """
-        take_step(self.policy, params, grads, self._state, True, self._backend, lr)
+        take_step(self.policy, params, grads, self._state, STEP, self._backend, lr)
         return params
+
+    def compute_step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
+        """Advance the state, and return the change for the caller to add to `params`."""
+        change = take_step(self.policy, params, grads, self._state, CHANGE, self._backend, lr)
+        return cast(Params, change)
+
+    def averaged(self, params: Params) -> Params:
+        """Return new arrays like `params`, holding the iterates averaged under `average`."""
+        if not any(group.averages for group in settings_of(self.policy).groups):
+            raise ValueError("the policy keeps no average; set average= to a decay or 'uniform'")
+        return cast(Params, self._state.averaged(params))
 
     @property
     def t(self) -> int:
@@ -50,7 +66,7 @@ class Optimizer:
 
     @property
     def skipped(self) -> int:
-        """The number of steps dropped under `nonfinite="skip"`."""
+        """The number of gradients dropped under `nonfinite="skip"`."""
         return self._state.skipped
 
     @property
@@ -61,19 +77,40 @@ class Optimizer:
     @property
     def stats(self) -> dict[str, float]:
         """The last step's `lr`, its `grad_norm` if computed, and what a self-tuning rule chose."""
-        state = self._state
-        if state.report is None:
-            return {}
-        lr, norm = state.report
-        shared = dict(zip(signature_of(state.rule).shared_defaults, state.shared, strict=True))
-        measured = {} if norm is None else {"grad_norm": norm}
-        return {"lr": lr, **measured, **state.rule.tuned(shared)}
+        return self._state.stats
 
     @property
     def backend(self) -> str:
         """What ran the last step or, before any, what NumPy arrays would get."""
-        plan = self._state.plan
-        return str(plan.operands.backend.name if plan else self._backend or default_backend_name())
+        stores = self._state.stores
+        return stores[0].backend.name if stores else self._backend or default_backend_name()
+
+    def map_state(self, path: str, function: Callable[[Array], Array]) -> None:
+        """Replace each of a leaf's state arrays by `function` of it, to crop, pad or rotate."""
+        self._state.map_arrays(path, function)
+
+    def reset(self, path: str | None = None) -> None:
+        """Forget one leaf's state and count, or the whole run."""
+        if path is None:
+            self._state = State()
+        else:
+            self._state.forget(path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """NumPy copies of the state by path and field, with all the rest under "__run__"."""
+        return self._state.__getstate__()
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Copy in what `state_dict` returned, once its rule, paths and shapes are checked."""
+        self._state = checked_state(saved, settings_of(self.policy), self._state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"policy": self.policy, "backend": self._backend, "state": self.state_dict()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.policy, self._backend = own_copy(saved["policy"]), saved["backend"]
+        self._state = State()
+        self._state.__setstate__(saved["state"])
 
     def __repr__(self) -> str:
         return f"<Optimizer {self.policy!r} after {self.t} steps>"

@@ -2,135 +2,227 @@
 
 import math
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ._engine.backend import Leaf, Runner
+from ._dtypes import PARTS, precision
+from ._engine.backend import Runner
 from ._engine.program import Prepared, Program, Refused, Unexplored, run_together
-from ._operands import Operands
-from ._policy import Form, signature_of
+from ._errors import leaf_name
+from ._operands import Mode, Operands
 from ._recipe import Recipe, program_for
 from ._refusals import NON_FINITE_REASONS, explain_refusal
-from ._state import State
+from ._settings import Group, Settings
+from ._state import Record, State, shared_values
 from ._typing import Array, Tree
 
 
 class Cohort(NamedTuple):
-    """Leaves that share a dtype, a device and a step count, and so take one launch a pass."""
+    """Leaves that share dtypes, a device, settings and counts, and so take one launch a pass."""
 
     program: Program
     runner: Runner
+    group: int
+    tuner: str
     lag: int
+    """How far the leaves' own count is behind the run's; `average_lag` likewise."""
+    average_lag: int
     block: int
+    after_projection: Program | None
 
 
 class Plan:
-    """Made when a call differs from the last one in more than its numbers and addresses.
+    """Made when a call differs from the last one in more than its values and addresses.
 
-    Making it changes nothing in the state that it is made for.
+    The state that it is made for changes only once a step has passed every check.
     """
 
-    def __init__(self, form: Form, operands: Operands, state: State, in_place: bool) -> None:
-        self.form, self.operands, self.in_place = form, operands, in_place
+    def __init__(self, settings: Settings, operands: Operands, state: State) -> None:
+        self.key, self.mode, self.operands = settings.key, operands.mode, operands
         self.lock = threading.RLock()
-        self._rule = signature_of(form.policy_type)
-        if state.rule and state.rule.rule is not form.policy_type.rule:
-            raise TypeError(
-                f"this state belongs to {state.rule.__name__}, not {form.policy_type.__name__}"
-            )
-        leaves = operands.leaves
+        leaves, groups = operands.leaves, [settings.groups[i] for i in operands.groups]
         state.check_fits(leaves)
-        self._resting = [
-            leaf.path for leaf, has in zip(leaves, operands.has_gradient, strict=True) if not has
-        ]
 
         # Sorted by path, so that sums do not depend on how the leaves are nested.
+        order = sorted(range(len(leaves)), key=lambda i: leaves[i].path)
         blocks: dict[Any, list[int]] = {}
-        for i in sorted(range(len(leaves)), key=lambda i: leaves[i].path):
-            blocks.setdefault((leaves[i].dtype, leaves[i].device), []).append(i)
-        self._stores = state.stores_for(
+        for i in order:
+            blocks.setdefault((operands.groups[i], leaves[i].dtype, leaves[i].device), []).append(i)
+        records = {leaves[i].path: self._record(i, groups[i], state) for i in order}
+        self._resting = [i for i in order if records[leaves[i].path].since is None]
+        stores = state.stores_for(
             operands.backend, [[leaves[i] for i in block] for block in blocks.values()]
         )
-        self._cohorts = [
-            cohort
-            for number, block in enumerate(blocks.values())
-            for cohort in self._cohorts_of(number, block, leaves, state)
-        ]
-        self._is_new = True
+        shared = {g.tuner: shared_values(state, g.tuner, g.rule.shared_defaults) for g in groups}
+        self._opening: Any = stores, state.shared | shared, records
 
-    def _cohorts_of(
-        self, number: int, block: list[int], leaves: Sequence[Leaf], state: State
-    ) -> list[Cohort]:
-        members: dict[int, list[tuple[int, int]]] = {}
+        narrowest: dict[str, str] = {}
+        for leaf, group in zip(leaves, groups, strict=True):
+            narrowest[group.tuner] = min(
+                precision(leaf.dtype), narrowest.get(group.tuner, "float64")
+            )
+        self._cohorts: list[Cohort] = []
+        self._lasts_one_step = False
+        for number, block in enumerate(blocks.values()):
+            group = groups[block[0]]
+            self._add_cohorts(number, block, group, narrowest[group.tuner], state.t)
+        self._projecting = [c for c in self._cohorts if settings.groups[c.group].project]
+
+    def _record(self, i: int, group: Group, state: State) -> Record:
+        """What will be known of a leaf while this plan runs."""
+        leaf = self.operands.leaves[i]
+        if leaf.dtype in PARTS and group.is_bounded and not group.frozen:
+            raise ValueError(
+                f"{leaf_name(leaf.path)} is complex, so it cannot have bounds; use groups to bound "
+                "only the real leaves, or project"
+            )
+        # On a first step the run's count is the leaf's, so that it may be assigned beforehand.
+        first = Record(rule=group.rule.name, steps=state.t)
+        before = state.records.get(leaf.path, first)
+        before.check_rule(leaf.path, group.rule.name, state.t)
+        steps = before.count_at(state.t)
+        has_accumulated = state.held and before.since is not None and not group.frozen
+        moves = "g" in dict(self.operands.formats(i)) or has_accumulated
+        unaveraged = steps if before.unaveraged is None else before.unaveraged
+        return Record(
+            leaf.shape,
+            leaf.dtype,
+            group.rule.name,
+            steps,
+            state.t if moves else None,
+            unaveraged if group.averages else None,
+        )
+
+    def _add_cohorts(
+        self, number: int, block: list[int], group: Group, narrowest: str, t: int
+    ) -> None:
+        operands, (stores, _, records) = self.operands, self._opening
+        members: dict[Any, list[tuple[int, int]]] = {}
         for slot, i in enumerate(block):
-            if self.operands.has_gradient[i]:
-                members.setdefault(state.lags.get(leaves[i].path, 0), []).append((i, slot))
-        narrowest = min(leaf.dtype for leaf in leaves)
-        program = program_for(Recipe(self.form, leaves[block[0]].dtype, narrowest))
-        backend, table, store = self.operands.backend, self.operands.table, self._stores[number]
-        return [
-            Cohort(program, backend.runner(table, store, rows, self.in_place), lag, number)
-            for lag, rows in members.items()
-        ]
+            record = records[operands.leaves[i].path]
+            if record.since is not None:
+                lags = t - record.steps, t - record.steps + (record.unaveraged or 0)
+                members.setdefault((operands.formats(i), lags), []).append((i, slot))
+        for (formats, (lag, average_lag)), rows in members.items():
+            # Leaves that have only accumulated gradients rest again after this step.
+            self._lasts_one_step |= "g" not in dict(formats)
+            recipe = Recipe(group.form, formats, narrowest, self.mode is Mode.CHANGE)
+            continues = group.project is not None and (group.averages or recipe.gives_change)
+            self._cohorts.append(
+                Cohort(
+                    program_for(recipe),
+                    operands.backend.runner(
+                        operands.table, stores[number], rows, self.mode is not Mode.UPDATE
+                    ),
+                    operands.groups[block[0]],
+                    group.tuner,
+                    lag,
+                    average_lag,
+                    number,
+                    program_for(recipe, True) if continues else None,
+                )
+            )
 
-    def run(self, state: State, numbers: list[float], params: Tree, arrays: list[Array]) -> Tree:
+    def run(
+        self, state: State, settings: Settings, numbers: Any, params: Tree, arrays: list[Array]
+    ) -> Tree:
         """Step the arrays that `operands` has just loaded, and advance `state`."""
-        stores, shared = state.stores, state.shared
-        if self._is_new:
-            stores = self._stores
-            shared = shared or tuple(self._rule.shared_defaults.values())
-        if not self.in_place:
+        operands = self.operands
+        stores, shared = self._opening[:2] if self._opening else (state.stores, state.shared)
+        if self.mode is _UPDATE:
             for cohort in self._cohorts:
                 cohort.runner.store = stores[cohort.block]
-        operands = self.operands
         operands.table.arrays = arrays
         try:
             try:
-                writes = self._prepare(state.t + 1, numbers, shared)
+                writes = self._prepare(numbers, state.t + 1, shared, state.held)
             except Refused as refusal:
-                self._refuse(refusal.args[0], arrays)
+                self._refuse(refusal.args[0], settings, arrays)
                 state.skipped += 1
-                return operands.finish(params, arrays, stepped=False)
+                return operands.finish(params, arrays, range(len(operands.leaves)))
 
-            # The count moves first: Ctrl-C during a long write is raised just after it.
-            if len(writes) == 1:
-                shared, norm = writes[0][2]
+            # The counts move first: Ctrl-C during a long write is raised just after it.
+            if self._opening:
+                state.stores, state.shared, state.records = self._opening
+                state.loose, state.plan, self._opening = {}, self, None
+            is_due = state.held + 1 >= settings.accumulate
+            if is_due:
+                self._count_step(state, settings, numbers, writes)
             else:
-                norms = [results[1] for _, _, results in writes]
-                norm = None if None in norms else math.hypot(*norms)
-                shared = writes[0][2][0] if writes else shared
-            state.t, state.shared, state.report = state.t + 1, shared, (numbers[0], norm)
-            if self._is_new:
-                state.stores, state.rule, state.plan = stores, self.form.policy_type, self
-                self._is_new, self._stores = False, []
-            if self._resting:
-                state.lags = state.lags | {p: state.lags.get(p, 0) + 1 for p in self._resting}
+                state.held += 1
             for write, arguments, _ in writes:
                 write(*arguments)
-            return operands.finish(params, arrays, True) if operands.needs_finishing else params
+
+            if not is_due:
+                return operands.finish(params, arrays, range(len(operands.leaves)))
+            if self._projecting:
+                return self._project(state.t, settings, numbers, params, arrays)
+            if operands.needs_finishing:
+                return operands.finish(params, arrays, self._resting)
+            return params
         finally:
             operands.table.arrays = []
 
-    def _prepare(self, t: int, numbers: list[float], shared: tuple[Any, ...]) -> list[Prepared]:
+    def _prepare(self, numbers: Any, t: int, shared: dict[str, Any], held: int) -> list[Prepared]:
         while True:
             try:
                 if len(self._cohorts) == 1:
-                    program, runner, lag, _ = self._cohorts[0]
-                    return [program.alone(runner, t - lag, numbers, shared)]
-                return run_together(
-                    [
-                        c.program.together(c.runner, t - c.lag, numbers, shared)
-                        for c in self._cohorts
+                    program, runner, group, tuner, lag, average_lag, _, _ = self._cohorts[0]
+                    values = shared[tuner]
+                    return [
+                        program.alone(
+                            runner, numbers[group], t - lag, values, held, t - average_lag
+                        )
                     ]
-                )
+                runs = [
+                    program.together(
+                        runner, numbers[group], t - lag, shared[tuner], held, t - average_lag
+                    )
+                    for program, runner, group, tuner, lag, average_lag, _, _ in self._cohorts
+                ]
+                return run_together(runs, [cohort.tuner for cohort in self._cohorts])
             except Unexplored as branch:
                 explore = branch.explore
             explore()  # out here, so that an error in a rule has a plain traceback
 
-    def _refuse(self, reason: str, arrays: list[Array]) -> None:
+    def _count_step(
+        self, state: State, settings: Settings, numbers: Any, writes: list[Prepared]
+    ) -> None:
+        norm = None
+        for i, (_, _, (values, part)) in enumerate(writes):
+            if values:
+                state.shared = state.shared | {self._cohorts[i].tuner: values}
+            norm = part if norm is None else math.hypot(norm, part)
+        state.t += 1
+        state.held, state.report = 0, (settings, numbers, norm, state.shared)
+        if self._lasts_one_step:
+            state.plan = None
+
+    def _project(
+        self, t: int, settings: Settings, numbers: Any, params: Tree, arrays: list[Array]
+    ) -> Tree:
+        try:
+            for cohort in self._projecting:
+                function: Any = settings.groups[cohort.group].project
+                for leaf, _ in cohort.runner.rows:
+                    self.operands.project(arrays, leaf, function)
+        finally:  # if the user's function raises, the rest of the step still stands whole
+            for cohort in self._projecting:
+                if cohort.after_projection:
+                    write, arguments, _ = cohort.after_projection.alone(
+                        cohort.runner, numbers[cohort.group], 0, (), 0, t - cohort.average_lag
+                    )
+                    write(*arguments)
+            result = self.operands.finish(params, arrays, self._resting)
+        return result
+
+    def _refuse(self, reason: str, settings: Settings, arrays: list[Array]) -> None:
         """Raise the error for a refused step, unless the policy skips such steps."""
-        if reason not in NON_FINITE_REASONS or dict(self.form.switches)["nonfinite"] != "skip":
-            advice, operands = self.form.policy_type.overflow_advice, self.operands
+        if reason not in NON_FINITE_REASONS or settings.nonfinite != "skip":
+            advice = {group.form.policy_type.overflow_advice for group in settings.groups}
+            library, leaves = self.operands.library, self.operands.leaves
             raise explain_refusal(
-                reason, operands.library, operands.leaves, arrays, advice
+                reason, library, leaves, arrays, "".join(sorted(advice))
             ) from None
+
+
+_UPDATE = Mode.UPDATE  # looking up an enum's member is slow

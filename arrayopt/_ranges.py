@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
+from ._libraries import to_numpy
 from ._typing import Schedule
 
 
@@ -83,6 +84,93 @@ class Choice(Range):
 
     def __str__(self) -> str:
         return " or ".join(map(repr, self.options))
+
+
+@dataclass(frozen=True)
+class Several(Range):
+    """A sequence, each of whose entries is in one range."""
+
+    each: Range
+    length: int | None = None
+
+    def read(self, name: str, value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, list | tuple | range) and getattr(value, "ndim", None) != 1:
+            raise TypeError(self.refusal(name, value))
+        if self.length not in (None, len(value)):
+            raise ValueError(self.refusal(name, value))
+        return tuple(self.each.read(f"{name}[{i}]", entry) for i, entry in enumerate(value))
+
+    def __str__(self) -> str:
+        return f"{self.length or 'any number of'} values, each {self.each}"
+
+
+def is_array(value: Any) -> bool:
+    """Whether an option's value gives a number for each element, and not one for all."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+@dataclass(frozen=True)
+class Elements(Interval):
+    """A number in an interval, or an array of them, which is returned as it is."""
+
+    def read(self, name: str, value: Any) -> Any:
+        if not is_array(value):
+            return super().read(name, value)
+        try:
+            array = to_numpy(value).astype(float, casting="same_kind")
+        except (TypeError, ValueError):
+            raise TypeError(self.refusal(name, value)) from None
+        for extreme in (array.min(), array.max()) if array.size else ():
+            super().read(f"an entry of {name}", float(extreme))
+        return value
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, or an array of them"
+
+
+class Bounds(Range):
+    """A pair of limits."""
+
+    LOW, HIGH = Elements(-math.inf, math.inf, "[)"), Elements(-math.inf, math.inf, "(]")
+
+    def read(self, name: str, value: Any) -> Any:
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            raise TypeError(self.refusal(name, value))
+        low = -math.inf if value[0] is None else self.LOW.read(f"{name}[0]", value[0])
+        high = math.inf if value[1] is None else self.HIGH.read(f"{name}[1]", value[1])
+        if np.any(to_numpy(low) > to_numpy(high)):
+            raise ValueError(self.refusal(name, value))
+        return value
+
+    def __str__(self) -> str:
+        return "(low, high), each a number, an array or None, with low ≤ high"
+
+
+@dataclass(frozen=True)
+class Averaging(Interval):
+    """A decay, or the word for equal weights."""
+
+    def read(self, name: str, value: Any) -> Any:
+        return value if isinstance(value, str) and value == "uniform" else super().read(name, value)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} or 'uniform'"
+
+
+@dataclass(frozen=True)
+class Instance(Range):
+    """Any instance of a class."""
+
+    kind: Any
+    description: str
+
+    def read(self, name: str, value: Any) -> Any:
+        if not isinstance(value, self.kind):
+            raise TypeError(self.refusal(name, value))
+        return value
+
+    def __str__(self) -> str:
+        return self.description
 
 
 Rate: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "[)")]

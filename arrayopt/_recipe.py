@@ -9,95 +9,205 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import array_namespace
 
-from ._engine.passes import Stream
+from ._dtypes import precision
 from ._engine.program import Program
 from ._engine.trace import Trace
 from ._fields import fields_of
 from ._math import shrink
-from ._policy import Form, signature_of
+from ._policy import signature_of
+from ._settings import Form
 from ._typing import Array, cached
 
 BAD_GRADIENT = "gradient"
 SQUARE_OVERFLOWS = "square"
 TUNER_OVERFLOWS = "tuner"
 
+PARAMETERS = "numbers, t, shared, held, averaged"
+"""A step's numbers; its count; the rule's whole-model values; how many gradients are already
+accumulated; and how many iterates the average will then hold."""
+
+OPTION_FIELDS = ("accumulated", "average", "remainder")
+"""The state that options keep beside the rule's."""
+
 
 class Recipe(NamedTuple):
     """All that a recorded step depends on."""
 
     form: Form
-    dtype: str
+    columns: tuple[tuple[str, str], ...]
+    """The real dtype in which each of the caller's arrays is stored. "g" may be missing."""
     narrowest: str
     """The dtype that the rule is shown, so that all its arrays reach the same conclusions."""
+    gives_change: bool = False
+    """Whether the result is the change to x, and not the new x."""
+
+    @property
+    def stored(self) -> str:
+        return dict(self.columns)["x"]
+
+    @property
+    def dtype(self) -> str:
+        return precision(self.stored)
 
 
-def new_program(recipe: Recipe) -> Program:
-    """The step as `program(launchers, t, numbers, shared)`.
+def new_program(recipe: Recipe, after_projection: bool = False) -> Program:
+    """A step's results are the next `shared`, and the norm of its gradients or None."""
 
-    Its results are the next `shared` and the norm of its gradients, or None.
-    """
-    return Program(functools.partial(_record, recipe), "t, numbers, shared", recipe.narrowest)
+    def record(trace: Trace) -> None:
+        step = _Step(recipe, trace)
+        step.finish_projection() if after_projection else step.take()
+
+    formats = dict(recipe.columns, out=recipe.stored)
+    return Program(record, PARAMETERS, functools.partial(Trace, formats, recipe.narrowest))
 
 
 program_for = cached(new_program)
 
 
-def _record(recipe: Recipe, trace: Trace) -> None:
-    policy = _stand_in_policy(recipe, trace)
-    x, g = trace.load("x"), trace.load("g")
-    adds_decay = not policy.decoupled_weight_decay and bool(policy.weight_decay)
-    shrinks = policy.decoupled_weight_decay and bool(policy.weight_decay)
+class _Step:
+    def __init__(self, recipe: Recipe, trace: Trace) -> None:
+        self.recipe, self.trace, self.limits = recipe, trace, np.finfo(recipe.dtype)
+        form = recipe.form
+        numbers = {name: trace.python(f"numbers[{i}]") for i, name in enumerate(form.numbers)}
+        arrays = {name: trace.load(name) for name in form.arrays}
+        self.policy: Any = SimpleNamespace(**dict(form.switches), **numbers, **arrays)
+        self.looks = self.policy.nonfinite != "propagate"
+        self.state: dict[str, Array] = {}
+        self.stored_x = trace.load("x")
+        self.xp = array_namespace(self.stored_x)
 
-    g, norm = _check_and_clip(recipe, trace, policy, x, g, adds_decay)
-    if adds_decay:
-        g = g + policy.weight_decay * x
-    step, state, shared = _apply_rule(recipe, trace, policy, x, g)
-    if shrinks:
-        step = shrink(step, x, policy.lr, policy.weight_decay)
+    def take(self) -> None:
+        trace, policy = self.trace, self.policy
+        self._refuse_vanishing_guards()
+        x = self._exact_x()
+        decays = bool(policy.weight_decay)
+        adds_decay = decays and not policy.decoupled_weight_decay
 
-    stores = {Stream(name, True, True): value for name, value in state.items()}
-    stores[Stream("out", False, True)] = x + step
-    if policy.nonfinite != "propagate":
-        largest = float(np.finfo(recipe.dtype).max)
-        for number in trace.tuned_scalars(stores.values()):
-            trace.require(abs(number) <= largest, TUNER_OVERFLOWS)
-    trace.finish(stores, (shared, norm))
+        g, is_due = self._mean_gradient()
+        g, norm = self._check_and_clip(x, g, adds_decay)
+        if not is_due:
+            return trace.finish({}, self.state, (trace.python("shared"), norm))
+        if adds_decay:
+            g = g + policy.weight_decay * x
+        step, shared = self._apply_rule(x, g)
+        if decays and not adds_decay:
+            step = shrink(step, x, policy.lr, policy.weight_decay)
+        if "lr_scale" in self.recipe.form.arrays or policy.lr_scale != 1:
+            step = policy.lr_scale * step
+        out = self._move(x, step)
 
+        for number in trace.tuned_scalars([out, *self.state.values()]) if self.looks else ():
+            trace.require(abs(number) <= float(self.limits.max), TUNER_OVERFLOWS)
+        trace.finish({"out": out}, self.state, (shared, norm))
 
-def _stand_in_policy(recipe: Recipe, trace: Trace) -> Any:
-    form = recipe.form
-    numbers = {name: trace.python(f"numbers[{i}]") for i, name in enumerate(form.numbers)}
-    smallest = float(np.finfo(recipe.dtype).smallest_normal)
-    for name, number in numbers.items():
-        if getattr(fields_of(form.policy_type)[name].range, "guards_division", False):
-            reason = f"{name} rounds to zero in {recipe.dtype}; it must be at least {smallest:.2g}"
-            trace.require(number >= smallest, reason)
-    return SimpleNamespace(**dict(form.switches), **numbers)
+    def finish_projection(self) -> None:
+        """What comes after the user's `project`, which has changed the results."""
+        projected = self.trace.load("out")
+        self._average(projected)
+        out = {"out": projected - self.stored_x} if self.recipe.gives_change else {}
+        self.trace.finish(out, self.state, ())
 
+    def _refuse_vanishing_guards(self) -> None:
+        smallest, form = float(self.limits.smallest_normal), self.recipe.form
+        for name, field in fields_of(form.policy_type).items():
+            if getattr(field.range, "guards_division", False) and name in form.numbers:
+                reason = f"{name} rounds to zero in {self.limits.dtype}; use {smallest:.2g} or more"
+                self.trace.require(getattr(self.policy, name) >= smallest, reason)
 
-def _check_and_clip(
-    recipe: Recipe, trace: Trace, policy: Any, x: Array, g: Array, adds_decay: bool
-) -> tuple[Array, Any]:
-    """Return the clipped gradient, and the norm that it had, if that was needed."""
-    looks, clips = policy.nonfinite != "propagate", policy.clip_norm is not None
-    if not (looks or clips):
-        return g, None
-    squares = looks and recipe.form.policy_type.squares_gradient
-    # Asked for first, so that it shares the gradient's pass.
-    decay_norm = policy.weight_decay * _norm(trace, x) if squares and adds_decay else 0
-    norm = _norm(trace, g) if squares and not clips else _careful_norm(trace, g, clips)
-    if looks:
-        trace.require(norm < math.inf, BAD_GRADIENT)
-    clipped_norm = norm
-    if clips:
-        factor = trace.call(_clip_factor, *trace.exchange("norm", [norm]), policy.clip_norm)
-        # A tiny factor would lose its digits in float32.
-        g = g * factor**0.5 * factor**0.5 if factor < 1e-30 else g * factor
-        clipped_norm = norm * factor
-    if squares:
-        limit = math.sqrt(np.finfo(recipe.dtype).max)
-        trace.require(clipped_norm + decay_norm <= limit, SQUARE_OVERFLOWS)
-    return g, norm
+    def _round(self, value: Array) -> Array:
+        return self.trace.apply(f"round_to_{self.recipe.stored}", value)
+
+    def _exact_x(self) -> Array:
+        """A 16-bit x with what rounding took from it, unless the caller has changed x since."""
+        if self.recipe.stored == self.recipe.dtype:
+            return self.stored_x
+        exact = self.stored_x + self.trace.load_state("remainder")
+        return self.xp.where(self._round(exact) == self.stored_x, exact, self.stored_x)
+
+    def _mean_gradient(self) -> tuple[Array, bool]:
+        """The mean of the gradients since the last step, and whether a step is due."""
+        trace, held = self.trace, self.trace.python("held")
+        terms = [trace.load_state("accumulated")] if held else []
+        if "g" in dict(self.recipe.columns):
+            terms.append(trace.load("g"))
+        total = sum(terms[1:], terms[0])
+        is_due = self.policy.accumulate == 1 or bool(held >= self.policy.accumulate - 1)
+        if held or not is_due:
+            self.state["accumulated"] = self.xp.zeros_like(total) if is_due else total
+        mean = total / (held + 1) if held else total
+        return -mean if self.policy.maximize else mean, is_due
+
+    def _check_and_clip(self, x: Array, g: Array, adds_decay: bool) -> tuple[Array, Any]:
+        """Return the clipped gradient, and its norm before `clip_norm`, if that was needed."""
+        trace, policy, looks = self.trace, self.policy, self.looks
+        if policy.clip_value is not None:
+            if looks:  # clipping would hide an infinity
+                trace.require(trace.local_sum(0 * g) < math.inf, BAD_GRADIENT)
+            g = self.xp.minimum(self.xp.maximum(g, -policy.clip_value), policy.clip_value)
+        clips = policy.clip_norm is not None
+        if not (looks or clips):
+            return g, None
+        squares = looks and self.recipe.form.policy_type.squares_gradient
+        # Asked for first, so that it shares the gradient's pass.
+        decay_norm = policy.weight_decay * _norm(trace, x) if squares and adds_decay else 0
+        norm = _norm(trace, g) if squares and not clips else _careful_norm(trace, g, clips)
+        if looks:
+            trace.require(norm < math.inf, BAD_GRADIENT)
+        clipped_norm = norm
+        if clips:
+            factor = trace.call(_clip_factor, *trace.exchange("norm", [norm]), policy.clip_norm)
+            # A tiny factor would lose its digits in float32.
+            g = g * factor**0.5 * factor**0.5 if factor < 1e-30 else g * factor
+            clipped_norm = norm * factor
+        if squares:
+            bound = clipped_norm + decay_norm if adds_decay else clipped_norm
+            trace.require(bound <= math.sqrt(self.limits.max), SQUARE_OVERFLOWS)
+        return g, norm
+
+    def _apply_rule(self, x: Array, g: Array) -> tuple[Array, Any]:
+        """Return the step and the next whole-model values, and note the state that changed."""
+        trace, policy_type = self.trace, self.recipe.form.policy_type
+        rule = signature_of(policy_type)
+        arrays = {name: trace.load_state(name) for name in rule.array_fields}
+        shared = {name: trace.python(f"shared[{i}]") for i, name in enumerate(rule.shared_defaults)}
+        settings = {name: getattr(self.policy, name) for name in rule.hyperparameters}
+        step, state = policy_type.rule(
+            x, g, rule.state_type(**arrays, **shared), trace.python("t"), **settings
+        )
+        for name, before in arrays.items():
+            if (value := getattr(state, name)) is not before:
+                self.state[name] = value if value is x else self._flushed(value)
+        slots = "".join(f"{{{i}}}," for i in range(len(shared)))
+        return step, trace.python(f"({slots})", *(getattr(state, name) for name in shared))
+
+    def _flushed(self, value: Array) -> Array:
+        """A decaying subnormal number never reaches zero, and slows some processors for good."""
+        return self.xp.where(abs(value) < self.limits.smallest_normal, 0.0, value)
+
+    def _move(self, x: Array, step: Array) -> Array:
+        """Take the step within the bounds, and return what the caller is given."""
+        xp, policy, recipe = self.xp, self.policy, self.recipe
+        new = free = x + step
+        if policy.low is not None:
+            new = xp.maximum(new, policy.low)
+        if policy.high is not None:
+            new = xp.minimum(new, policy.high)
+        if not policy.project:
+            self._average(new)
+        if recipe.stored != recipe.dtype:
+            rounded = self._round(new)
+            self.state["remainder"] = new - rounded
+            new, step = rounded, rounded - self.stored_x
+        elif new is not free:
+            step = xp.where(new == free, step, new - x)
+        return step if recipe.gives_change and not policy.project else new
+
+    def _average(self, iterate: Array) -> None:
+        if (decay := self.policy.average) is None:
+            return
+        count, average = self.trace.python("averaged"), self.trace.load_state("average")
+        weight = 1 / count if isinstance(decay, str) else (1 - decay) / (1 - decay**count)
+        self.state["average"] = self._flushed(average + weight * (iterate - average))
 
 
 def _norm(trace: Trace, array: Array) -> Any:
@@ -120,32 +230,3 @@ def _careful_norm(trace: Trace, g: Array, mind_underflow: bool) -> Any:
 
 def _clip_factor(norm: float, limit: float) -> float:
     return 1.0 if norm <= limit else limit / norm
-
-
-def _apply_rule(
-    recipe: Recipe, trace: Trace, policy: Any, x: Array, g: Array
-) -> tuple[Array, dict[str, Array], Any]:
-    """Return the step, the state arrays that changed, and the next whole-model values."""
-    rule = signature_of(recipe.form.policy_type)
-    arrays = {name: trace.load(name, is_state=True) for name in rule.array_fields}
-    shared = {name: trace.python(f"shared[{i}]") for i, name in enumerate(rule.shared_defaults)}
-    step, state = recipe.form.policy_type.rule(
-        x,
-        g,
-        rule.state_type(**arrays, **shared),
-        trace.python("t"),
-        **{name: getattr(policy, name) for name in rule.hyperparameters},
-    )
-    changed = {
-        name: value if (value := getattr(state, name)) is x else _flushed(value, recipe.dtype)
-        for name, before in arrays.items()
-        if getattr(state, name) is not before
-    }
-    slots = "".join(f"{{{i}}}," for i in range(len(shared)))
-    return step, changed, trace.python(f"({slots})", *(getattr(state, name) for name in shared))
-
-
-def _flushed(value: Array, dtype: str) -> Array:
-    """A decaying subnormal number never reaches zero, and slows some processors for good."""
-    xp = array_namespace(value)
-    return xp.where(abs(value) < np.finfo(dtype).smallest_normal, 0.0, value)

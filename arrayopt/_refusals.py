@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ._dtypes import precision
 from ._engine.backend import Leaf
 from ._errors import NonFiniteError, leaf_name
 from ._libraries import Library
@@ -35,9 +36,11 @@ def _cause(reason: str, library: Library, leaves: Sequence[Leaf], arrays: Sequen
                 if not xp.all(xp.isfinite(array)):
                     return f"{name} holds {'NaN' if xp.any(xp.isnan(array)) else 'an infinity'}"
                 if tree == "grads" or reason == SQUARE_OVERFLOWS:
-                    largest.append((float(xp.max(xp.abs(array))), name, leaf.dtype))
+                    largest.append((float(xp.max(xp.abs(array))), name, precision(leaf.dtype)))
     if reason == TUNER_OVERFLOWS:
         return "the values that the rule tunes have overflowed"
+    if not largest:
+        return "the accumulated gradient is not finite"
     size, name, dtype = max(largest, key=lambda found: found[0] / np.finfo(found[2]).max ** 0.5)
     return (
         f"{name} reaches {size:.3g}, so the gradient's squared norm overflows {dtype}; "

@@ -2,130 +2,266 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from . import _leaves
+from ._dtypes import state_dtype
 from ._engine.backend import Backend, Leaf, Store
-from ._engine.select import backend_for
 from ._errors import leaf_name
-from ._libraries import NUMPY, to_numpy
-from ._typing import Array
+from ._libraries import NUMPY, library_of, to_numpy
+from ._typing import Array, Tree
+
+RUN_KEY = "__run__"
+
+
+class Record(NamedTuple):
+    """What is known of one leaf, beside its arrays."""
+
+    shape: tuple[int, ...] | None = None
+    """None accepts any shape, and so does `dtype`."""
+    dtype: str | None = None
+    rule: str = ""
+    steps: int = 0
+    """Its own count when the run's was `since`."""
+    since: int | None = None
+    """None while the leaf rests. Otherwise its count rises with the run's."""
+    unaveraged: int | None = None
+    """Its own count when averaging began."""
+
+    def count_at(self, t: int) -> int:
+        return self.steps if self.since is None else self.steps + t - self.since
+
+    def check_rule(self, path: str, rule: str, t: int) -> None:
+        if self.rule != rule and self.count_at(t):
+            raise ValueError(
+                f"the state of {leaf_name(path)} belongs to the rule {self.rule}, not {rule}"
+            )
 
 
 class State:
     """What a run carries from step to step. `state[path]` gives one leaf's arrays.
 
-    `t` counts the steps taken, and `skipped` those dropped under `nonfinite="skip"`.
+    `t` counts the steps taken, and `skipped` the gradients dropped under `nonfinite="skip"`.
     """
 
-    __slots__ = ("lags", "plan", "report", "rule", "shared", "skipped", "stores", "t")
+    # The dicts are replaced and never changed, so that a successor can share them.
+    __slots__ = ("held", "loose", "plan", "records", "report", "shared", "skipped", "stores", "t")
 
     def __init__(self) -> None:
-        self.t = 0
-        self.skipped = 0
-        self.rule: Any = None
-        """The class of the policy that has used this state."""
+        self.t = self.skipped = 0
+        self.held = 0
+        """The gradients accumulated towards the next step."""
+        self.records: dict[str, Record] = {}
         self.stores: list[Store] = []
-        self.lags: dict[str, int] = {}
-        """How many steps a leaf has missed, if any. Replaced, never changed in place."""
-        self.shared: tuple[Any, ...] = ()
-        """The rule's whole-model values."""
-        self.report: tuple[float, float | None] | None = None
-        """The last step's rate and gradient norm."""
+        self.loose: dict[str, dict[str, Array]] = {}
+        """Arrays that were loaded or edited. They take the place of a store's at the next step."""
+        self.shared: dict[str, Any] = {}
+        """Each tuner's whole-model values: a tuple, or a dict of plain values once loaded."""
+        self.report: Any = {}
+        """The last step's statistics, or what `stats` needs to make them."""
         self.plan: Any = None
 
     def successor(self) -> "State":
         """A state that shares these arrays until a step replaces them."""
         new = State.__new__(State)
-        new.t, new.skipped, new.rule, new.lags = self.t, self.skipped, self.rule, self.lags
-        new.shared, new.report, new.plan = self.shared, self.report, self.plan
-        new.stores = [store.successor() for store in self.stores]
+        new.t, new.skipped, new.held, new.plan = self.t, self.skipped, self.held, self.plan
+        new.records, new.loose, new.shared = self.records, self.loose, self.shared
+        new.report, new.stores = self.report, [store.successor() for store in self.stores]
         return new
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Plain values and NumPy arrays; addresses and compiled code stay behind."""
-        leaves = [
-            (
-                leaf._replace(device="cpu"),
-                {name: to_numpy(array) for name, array in store.arrays(slot).items()},
-            )
-            for store in self.stores
-            for slot, leaf in enumerate(store.leaves)
-        ]
-        return {name: getattr(self, name) for name in self.__slots__} | {
-            "plan": None,
-            "stores": leaves,
-        }
-
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        for name, value in saved.items():
-            setattr(self, name, value)
-        self.stores = [_loose_store(leaf, arrays) for leaf, arrays in saved["stores"]]
 
     def __getitem__(self, path: str) -> Any:
         return LeafStates(self)[path]
 
+    @property
+    def stats(self) -> dict[str, float]:
+        """The last step's `lr`, its `grad_norm` if computed, and what a self-tuning rule chose."""
+        if isinstance(self.report, dict):
+            return self.report.copy()
+        settings, numbers, norm, shared = self.report
+        stats = {"lr": numbers[0][0]} | ({} if norm is None else {"grad_norm": norm})
+        for group in settings.groups:
+            if isinstance(values := shared.get(group.tuner), tuple):
+                prefix = "" if group.tuner == group.rule.name else f"{group.pattern}:"
+                named = dict(zip(group.rule.shared_defaults, values, strict=True))
+                stats |= {prefix + k: v for k, v in group.form.policy_type.tuned(named).items()}
+        return stats
+
+    def averaged(self, params: Tree) -> Tree:
+        """New arrays like `params`, with the averaged iterates. A leaf with none is copied."""
+        model, find = _leaves.Model(params), self.array_finder()
+        self.check_fits(model.leaves)
+        results, library = [], model.library
+        for leaf, x, given in zip(model.leaves, model.arrays, model.given, strict=True):
+            record = self.records.get(leaf.path, Record())
+            if record.unaveraged is not None and record.count_at(self.t) > record.unaveraged:
+                x = library.adopt(find(leaf.path)["average"], leaf.device)
+            results.append(_leaves.like_parameter(given, library.astype(x, leaf.dtype, copy=True)))
+        return model.structure.unflatten(results)
+
+    # Editing.
+
     def set_count(self, t: int) -> None:
         """A leaf that has missed steps keeps its own count; the others follow `t`."""
-        self.lags = {path: lag + t - self.t for path, lag in self.lags.items()}
-        self.t, self.plan = t, None if self.lags else self.plan
+        records = {}
+        for path, record in self.records.items():
+            steps = record.count_at(self.t)
+            shift = t - self.t if steps == self.t else 0
+            records[path] = record._replace(
+                steps=steps + shift,
+                since=None if record.since is None else t,
+                unaveraged=None if record.unaveraged is None else record.unaveraged + shift,
+            )
+        self.t, self.records, self.plan = t, records, None
 
-    def places(self) -> dict[str, tuple[Store, int]]:
-        return {
+    def forget(self, path: str) -> None:
+        self._record(path)
+        self._replace(path, Record(), {})
+
+    def map_arrays(self, path: str, function: Callable[[Array], Array]) -> None:
+        record, arrays = self._record(path), {}
+        shape = None
+        for name, old in self.array_finder()(path).items():
+            library, label = library_of(old) or NUMPY, f"the new {name}"
+            dtype = state_dtype(str(record.dtype))
+            leaf = Leaf(path, (), dtype, "C", library.device(old))
+            given = function(library.astype(old, dtype, copy=True))
+            new = _leaves.adopt(library, leaf, label, given)
+            shape = tuple(new.shape) if shape is None else shape
+            _leaves.check_like(leaf._replace(shape=shape), label, given, new)
+            arrays[name] = library.astype(new, dtype, copy=True)
+        self._replace(path, record._replace(shape=shape), arrays)
+
+    def _record(self, path: str) -> Record:
+        if path not in self.records:
+            raise ValueError(f"there is no state for {path!r}; the paths are {list(self.records)}")
+        return self.records[path]
+
+    def _replace(self, path: str, record: Record, arrays: dict[str, Array]) -> None:
+        self.records, self.loose = self.records | {path: record}, self.loose | {path: arrays}
+        self.plan = None
+
+    # Laying it out for a model.
+
+    def array_finder(self) -> Callable[[str], dict[str, Array]]:
+        """A function that gives a path's live arrays."""
+        loose = self.loose
+        places = {
             leaf.path: (store, i) for store in self.stores for i, leaf in enumerate(store.leaves)
         }
+        return lambda path: loose[path] if path in loose else Store.arrays(*places[path])
 
     def check_fits(self, leaves: Sequence[Leaf]) -> None:
         """Refuse parameters other than those that this state was made for."""
-        known = {leaf.path: leaf for store in self.stores for leaf in store.leaves}
-        advice = "; a different model needs a new optimizer or state"
+        known, advice = self.records.copy(), "; see reset and map_state, or start a new optimizer"
         for leaf in leaves if known else ():
             name, before = leaf_name(leaf.path), known.pop(leaf.path, None)
             if before is None:
                 raise ValueError(f"{name} was not there at earlier steps{advice}")
-            if leaf.shape != before.shape:
+            if before.shape not in (None, leaf.shape):
                 raise ValueError(f"{name} has shape {leaf.shape}, but had {before.shape}{advice}")
-            if leaf.dtype != before.dtype:
+            if before.dtype not in (None, leaf.dtype):
                 raise TypeError(f"{name} has dtype {leaf.dtype}, but had {before.dtype}{advice}")
-        if known:
-            raise ValueError(f"{leaf_name(min(known))} is missing, but has state{advice}")
+        for path in (path for path, record in known.items() if record.dtype):
+            raise ValueError(f"{leaf_name(path)} is missing, but has state{advice}")
 
     def stores_for(self, backend: Backend, blocks: Sequence[Sequence[Leaf]]) -> list[Store]:
-        """This state's arrays, laid out in these blocks. Only what must move is copied."""
-        existing = {store.leaves: store for store in self.stores if store.backend is backend}
-        places, stores = self.places(), []
+        """This state's arrays, laid out in these blocks. Only blocks that differ are copied."""
+        reusable = {
+            store.leaves: store
+            for store in self.stores
+            if store.backend is backend
+            and not any(leaf.path in self.loose for leaf in store.leaves)
+        }
+        find, stores = self.array_finder(), []
         for block in map(tuple, blocks):
-            stores.append(existing.get(block) or backend.store(block))
-            for i, leaf in enumerate(block) if places and block not in existing else ():
-                source, position = places[leaf.path]
-                for name, array in source.arrays(position).items():
+            stores.append(reusable.get(block) or backend.store(block))
+            for i, leaf in enumerate(block) if self.records and block not in reusable else ():
+                for name, array in find(leaf.path).items():
                     stores[-1].write(name, i, array)
         return stores
 
+    # As plain data, which is the form that `state_dict`, pickles and checkpoints share.
 
-def _loose_store(leaf: Leaf, arrays: Mapping[str, Array]) -> Store:
-    """Holds one leaf's arrays until the next step lays them out where its parameter is."""
-    store = backend_for(NUMPY, "array-api").store((leaf,))
-    for name, array in arrays.items():
-        store.write(name, 0, array)
-    return store
+    def __getstate__(self) -> dict[str, Any]:
+        if RUN_KEY in self.records:
+            raise ValueError(f"the path {RUN_KEY!r} is reserved; rename that leaf")
+        find = self.array_finder()
+        arrays = {
+            path: {name: to_numpy(array).copy(order="K") for name, array in find(path).items()}
+            for path in self.records
+        }
+        run = {
+            "t": self.t,
+            "skipped": self.skipped,
+            "held": self.held,
+            "stats": self.stats,
+            "leaves": {
+                path: record._asdict() | {"fields": sorted(arrays[path])}
+                for path, record in self.records.items()
+            },
+            "shared": _plain(self.shared),
+        }
+        return arrays | {RUN_KEY: run}
+
+    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+        State.__init__(self)
+        run = saved[RUN_KEY]
+        self.t, self.skipped, self.held = run["t"], run["skipped"], run["held"]
+        self.report, self.shared = dict(run["stats"]), _plain(run["shared"])
+        for path, entry in run["leaves"].items():
+            shape = None if entry["shape"] is None else tuple(entry["shape"])
+            self.records[path] = Record(shape, *(entry[name] for name in Record._fields[1:]))
+            self.loose[path] = {
+                name: np.array(to_numpy(saved[path][name]), order="K") for name in entry["fields"]
+            }
+
+
+def _plain(value: Any) -> Any:
+    """Named tuples as dicts and tuples as lists, all copied."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(entry) for key, entry in value.items()}
+    return list(map(_plain, value)) if isinstance(value, tuple | list) else value
+
+
+def revived(value: Any, like: Any) -> Any:
+    """Undo `_plain`, taking types from a rule's default values and never from the data."""
+    if hasattr(like, "_fields"):
+        return type(like)(
+            **{name: revived(value[name], getattr(like, name)) for name in like._fields}
+        )
+    if isinstance(like, tuple):
+        return tuple(map(float, value))
+    if not isinstance(value, int | float):
+        raise TypeError(f"{value!r} is not a number")
+    return value
+
+
+def shared_values(state: State, tuner: str, defaults: Mapping[str, Any]) -> tuple[Any, ...]:
+    values = state.shared.get(tuner, tuple(defaults.values()))
+    if isinstance(values, tuple):
+        return values
+    return tuple(revived(*each) for each in zip(values, defaults.values(), strict=True))
 
 
 class LeafStates(Mapping[str, Any]):
     """Maps each leaf's path to a named tuple of its live state arrays."""
 
     def __init__(self, state: State) -> None:
-        self._places = state.places()
+        self._paths, self._find = state.records.keys(), state.array_finder()
 
     def __getitem__(self, path: str) -> Any:
-        store, position = self._places[path]
-        return _leaf_state(store.arrays(position))
+        return _leaf_state(dict(sorted(self._find(path).items())))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._paths)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._paths)
 
     def __repr__(self) -> str:
         return repr(dict(self))

@@ -1,14 +1,14 @@
 """Taking a step: `init` and `update`, and the path that `Optimizer` shares with them."""
 
-import optree
-
-from . import _leaves
-from ._operands import Operands
+from ._leaves import Model
+from ._operands import Mode, Operands
 from ._plan import Plan
 from ._policy import Policy, check_policy_argument
+from ._settings import settings_of
 from ._state import State
-from ._trees import paths_of
 from ._typing import Tree
+
+STEP, UPDATE, CHANGE = Mode.STEP, Mode.UPDATE, Mode.CHANGE
 
 
 def take_step(
@@ -16,37 +16,36 @@ def take_step(
     params: Tree,
     grads: Tree,
     state: State,
-    in_place: bool,
-    backend: str | None = None,
-    lr: float | None = None,
+    mode: Mode,
+    backend: str | None,
+    lr: float | None,
 ) -> Tree:
-    """Advance `state`, and return the parameters after the step."""
+    """Advance `state`, and return the tree that `mode` asks for."""
     settings = policy._settings
+    if settings is None or settings.contents:
+        settings = settings_of(policy)
     # Schedules are user code, so they run before any address is read.
-    numbers = settings.at(state.t, lr) if settings.varying or lr is not None else settings.numbers
+    varies = settings.has_schedules or lr is not None
+    numbers = settings.at(state.t, lr) if varies else settings.numbers
     plan = state.plan
-    if plan is not None and plan.in_place is in_place and plan.form == settings.form:
+    if plan is not None and plan.mode is mode and plan.key == settings.key:
         with plan.lock:  # a plan has one table of addresses
-            arrays = plan.operands.load(params, grads)
+            arrays = plan.operands.load(params, grads, settings)
             if arrays is not None:
-                return plan.run(state, numbers, params, arrays)
+                return plan.run(state, settings, numbers, params, arrays)
 
-    plan = Plan(settings.form, Operands(params, grads, in_place, backend), state, in_place)
+    plan = Plan(settings, Operands(params, grads, settings, mode, backend), state)
     with plan.lock:
-        arrays = plan.operands.load(params, grads)
+        arrays = plan.operands.load(params, grads, settings)
         if arrays is None:
             raise ValueError("params or grads changed while the step was checking them")
-        return plan.run(state, numbers, params, arrays)
+        return plan.run(state, settings, numbers, params, arrays)
 
 
 def init(policy: Policy, params: Tree) -> State:
     """Check `params`, and return the state of a run that has taken no step."""
     check_policy_argument(policy)
-    values, structure = optree.tree_flatten(params)
-    paths = paths_of(structure)
-    library = _leaves.model_library(paths, values)
-    for path, value in zip(paths, values, strict=True):
-        _leaves.describe(library, path, _leaves.as_parameter(library, path, value, in_place=False))
+    settings_of(policy).assign(Model(params).paths)
     return State()
 
 
@@ -64,4 +63,4 @@ def update(
     if type(state) is not State:
         raise TypeError(f"state must come from arrayopt.init or update, not be a {type(state)}")
     state = state.successor()
-    return take_step(policy, params, grads, state, False, None, lr), state
+    return take_step(policy, params, grads, state, UPDATE, None, lr), state

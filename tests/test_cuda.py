@@ -9,11 +9,10 @@ import pytest
 
 import arrayopt as ao
 from arrayopt._engine.cuda import backend, source
-from arrayopt._engine.operations import OPERATIONS
 
 from . import cuda_emulation
 from .policies import both_floats, every_policy, random_run
-from .test_engine import operation_probe
+from .test_engine import RULE_OPERATIONS, operation_probe
 from .test_reference import assert_follows, every_case
 from .ways import EMULATED, FUSED, assert_close, assert_same
 
@@ -54,7 +53,16 @@ def test_every_policy_compiles_for_sm_90(nvrtc, policy_type, dtype):
     assert {"float32": ".v4.", "float64": ".v2."}[dtype] in ptx  # wide loads
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex64", "complex128"])
+def test_every_option_and_dtype_compiles(nvrtc, dtype):
+    policy = ao.AdamW(
+        maximize=True, accumulate=2, clip_value=1, clip_norm=1, lr_scale=[1, 2], bounds=(0, [1, 2]),
+        average=0.9, groups={"a": {"weight_decay": 0}, "b": ao.YellowFin()},
+    )  # fmt: skip
+    assert nvrtc(ao.explain(policy, dtype, "cuda")).count(".entry") == 7
+
+
+@pytest.mark.parametrize("name", RULE_OPERATIONS)
 def test_every_operation_compiles(nvrtc, name):
     assert ".entry" in nvrtc(ao.explain(operation_probe(name)[0], "float32", "cuda"))
 

@@ -50,3 +50,11 @@ def test_each_of_the_three_rules_reaches_95_percent(example, capsys):
     found = accuracies(example, capsys)
     assert found.keys() == {"Adadelta", "Padam", "YellowFin"}
     assert min(found.values()) >= 95
+
+
+def test_phase_retrieval_recovers_the_object_and_the_background():
+    found = runpy.run_path(str(ROOT / "docs/examples/phase_retrieval.py"), run_name="__main__")
+    assert found["object_error"] < 0.01
+    assert found["background_error"] < 0.01
+    assert np.abs(found["params"]["object"]).max() <= 1 + 1e-6
+    assert found["params"]["background"].min() >= 0

@@ -43,6 +43,9 @@ def policy_of(function):
     return Probe(nonfinite="propagate")
 
 
+RULE_OPERATIONS = [name for name in OPERATIONS if not name.startswith("round_to_")]
+
+
 def operation_probe(name):
     operation = OPERATIONS[name]
 
@@ -57,7 +60,7 @@ def operation_probe(name):
     return policy_of(function), function
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", RULE_OPERATIONS)
 @both_floats
 def test_each_operation_matches_numpy(way, name, dtype):
     policy, function = operation_probe(name)

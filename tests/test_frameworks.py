@@ -71,3 +71,23 @@ def test_an_elementwise_update_function_runs_under_jit(jax):
         )
 
     assert_close(np.asarray(step(x + 1, ao.Adam().init_state(x), 1)[0]), -0.1, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Adadelta", {"weight_decay": 0.1}),
+        ("Adam", {"amsgrad": True, "maximize": True}),
+        ("AdamW", {}),
+        ("SGD", {"momentum": 0.9, "nesterov": True}),
+    ],
+)
+def test_complex_runs_with_clipping_match_torch(torch, name, settings):
+    x, *grads = np.random.default_rng(0).standard_normal((21, 5, 2)).view(complex)
+    tensor = torch.tensor(x)
+    theirs = getattr(torch.optim, name)([tensor], **settings)
+    ours = FUSED.start(getattr(ao, name)(clip_norm=3, **settings), x)
+    for g in grads:
+        tensor.grad = torch.tensor(g) * min(1, 3 / np.linalg.norm(g))
+        theirs.step()
+        assert_close(ours.step(g), tensor.numpy())

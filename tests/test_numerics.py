@@ -100,8 +100,8 @@ def test_nonfinite_propagate(way, policy_type, clip_norm, bad):
 
 
 def test_subnormal_state_reaches_zero(way):
-    run = way.start(ao.Adam(beta1=0.6), np.zeros(1, "f4"))
-    for g in [1] + [0] * 250:
+    run = way.start(ao.Adam(), np.zeros(1, "f4"))
+    for g in [1] + [0] * 2000:
         run.step(np.array([g], "f4"))
     assert run.state()["m"] == 0
 

@@ -1,5 +1,6 @@
 """Policies as values: checks, printing, copying and scikit-learn's protocol."""
 
+import contextlib
 import copy
 import pickle
 
@@ -9,7 +10,7 @@ from sklearn.base import clone
 
 import arrayopt as ao
 
-from .policies import every_policy, random_run, rule_fields
+from .policies import every_policy, random_run
 from .ways import FUSED
 
 
@@ -30,6 +31,15 @@ from .ways import FUSED
         (ao.Adam, "amsgrad", "False", "False or True"),
         (ao.SGD, "clip_norm", 0, r"\(0, inf\]"),
         (ao.SGD, "nonfinite", "ignore", "'raise' or 'skip' or 'propagate'"),
+        (ao.SGD, "accumulate", 0, "an integer, 1 or more"),
+        (ao.SGD, "lr_scale", -1, "or an array of them"),
+        (ao.SGD, "average", 1, r"\(0, 1\) or 'uniform'"),
+        (ao.SGD, "average", "ema", "'uniform'"),
+        (ao.SGD, "bounds", (1, 0), "low ≤ high"),
+        (ao.SGD, "bounds", (np.array([0, 2]), 1), "low ≤ high"),
+        (ao.SGD, "bounds", 1, "low, high"),
+        (ao.SGD, "project", 1, "a function"),
+        (ao.SGD, "groups", ["bias"], "a dict"),
         (ao.YellowFin, "window_width", 0, "an integer, 1 or more"),
         (ao.YellowFin, "window_width", 2.5, "an integer"),
     ],
@@ -88,16 +98,62 @@ def test_copies_are_equal_and_separate(policy_type):
         assert twin != policy
 
 
+OTHER_VALUES = {
+    "nonfinite": "skip",
+    "bounds": (-0.1, 0.1),
+    "project": np.tanh,
+    "groups": {"0": {"frozen": True}},
+}
+
+
 @every_policy
-def test_every_field_changes_the_trajectory(policy_type):
+def test_every_field_changes_the_outcome(policy_type):
     x, grads = random_run(0, [(5,)], 30)
     grads[0][0] *= 10
-    base = policy_type(weight_decay=0.1)
+
+    def outcome(policy):
+        run = FUSED.start(policy, x)
+        for g in grads:
+            run.step(g)
+        with contextlib.suppress(ao.NonFiniteError):
+            run.step([np.full(5, np.nan)])
+        return [*run.params[0], *run.averaged()[0], run.holder.skipped]
+
+    base = policy_type(weight_decay=0.1, average=0.5)
     if policy_type is ao.SGD:
         base.momentum = 0.5
-    expected = FUSED.trajectory(base, x, grads)[-1]
-    for name in (*rule_fields(policy_type), "weight_decay", "decoupled_weight_decay", "clip_norm"):
-        value = getattr(base, name)
-        changed = not value if isinstance(value, bool) else 3 if isinstance(value, int) else 0.05
-        result = FUSED.trajectory(clone(base).set_params(**{name: changed}), x, grads)[-1]
-        assert not np.allclose(result, expected, rtol=1e-9, atol=0), name
+    for name, value in base.get_params().items():
+        other = not value if isinstance(value, bool) else 3 if isinstance(value, int) else 0.05
+        changed = clone(base).set_params(**{name: OTHER_VALUES.get(name, other)})
+        assert not np.allclose(outcome(changed), outcome(base), rtol=1e-9, atol=0), name
+
+
+def test_policies_with_arrays_and_groups_are_values_too():
+    policy = ao.Adam(
+        lr=ao.schedules.Cosine(0.1, 10),
+        bounds=(np.zeros(2), None),
+        groups={"a": {"lr_scale": np.ones(2)}, "b": ao.SGD()},
+    )
+    assert repr(policy).startswith("Adam(lr=Cosine(peak=0.1, steps=10), bounds=(array([0., 0.])")
+    for twin in (clone(policy), pickle.loads(pickle.dumps(policy)), ao.Optimizer(policy).policy):
+        for edit in (
+            lambda p: p.set_params(lr__peak=p.get_params()["lr__peak"] * 2),
+            lambda p: p.groups["a"]["lr_scale"].fill(3),
+            lambda p: p.groups["b"].set_params(lr=3),
+        ):
+            edited = ao.Optimizer(twin).policy
+            edit(edited)
+            assert edited != twin == policy
+
+
+def test_a_bound_method_keeps_its_object():
+    class Estimator:
+        rate = 1.0
+
+        def schedule(self, t):
+            return self.rate
+
+    estimator = Estimator()
+    opt = ao.Optimizer(ao.SGD(lr=estimator.schedule))
+    estimator.rate = 2.0
+    assert opt.step(np.zeros(()), 1.0) == -2

@@ -35,8 +35,16 @@ DEFAULTS = {
     },
 }  # fmt: skip
 OPTION_DEFAULTS = {
+    "maximize": False,
     "nonfinite": "raise",
+    "accumulate": 1,
+    "clip_value": None,
     "clip_norm": None,
+    "lr_scale": 1,
+    "bounds": None,
+    "project": None,
+    "average": None,
+    "groups": None,
     "weight_decay": 0.0,
     "decoupled_weight_decay": False,
 }

@@ -133,7 +133,7 @@ def test_mixed_libraries():
 def test_wrong_policy_or_state():
     [x], [[g]] = random_run(0, [(2,)], 1)
     _, state = ao.update(ao.Adam(), x, g, ao.init(ao.Adam(), x))
-    with pytest.raises(TypeError, match="belongs to Adam, not Padam"):
+    with pytest.raises(ValueError, match="belongs to the rule adam, not padam"):
         ao.update(ao.Padam(), x, g, state)
     with pytest.raises(TypeError, match=r"must come from arrayopt\.init"):
         ao.update(ao.Adam(), x, g, ao.Adam().init_state(x))

@@ -3,6 +3,7 @@
 import importlib
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import optree
 import pytest
@@ -33,12 +34,31 @@ class Way:
 
     def arrays(self, tree):
         """Copy a tree of NumPy arrays into this way's library."""
-        return optree.tree_map(lambda leaf: self.xp.asarray(np.array(leaf, order="K")), tree)
+
+        def convert(leaf):
+            leaf = np.array(leaf, order="K")
+            if self.library == "torch" and leaf.dtype.name == "bfloat16":
+                return self.xp.asarray(leaf.astype("f4")).bfloat16()
+            return self.xp.asarray(leaf)
+
+        return optree.tree_map(convert, tree)
 
     def numpy(self, tree):
         """Copy a tree of this way's arrays into NumPy."""
-        read = (lambda leaf: leaf.get(order="A")) if self.library == "cupy" else np.from_dlpack
-        return optree.tree_map(lambda leaf: np.array(read(leaf), order="K"), tree)
+
+        def convert(leaf):
+            if self.library == "cupy":
+                return leaf.get(order="A")
+            if self.library == "torch" and leaf.dtype == self.xp.bfloat16:
+                return leaf.float().numpy().astype(ml_dtypes.bfloat16)
+            strict = self.library == "array_api_strict"
+            return np.asarray(np.from_dlpack(leaf) if strict else leaf).copy(order="K")
+
+        return optree.tree_map(convert, tree)
+
+    def skip_without_16_bits(self):
+        if self.library == "array_api_strict":
+            pytest.skip("the array API standard has no 16-bit floats")
 
     def optimizer(self, policy):
         return ao.Optimizer(policy, backend=self.backend)
@@ -60,6 +80,9 @@ class Run:
     @property
     def params(self):
         return self.way.numpy(self.live)
+
+    def averaged(self):
+        return self.way.numpy(self.holder.averaged(self.live))
 
     def step(self, grads, **options):
         self.step_live(self.way.arrays(grads), **options)

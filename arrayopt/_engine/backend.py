@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .._dtypes import PARTS
 from .._libraries import Library
 from .._typing import Array
 from .passes import Launch, Pass
@@ -27,6 +28,11 @@ class Leaf(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def parts(self) -> int:
+        """The real numbers in each element."""
+        return 2 if self.dtype in PARTS else 1
 
 
 @dataclass(slots=True)
@@ -66,7 +72,7 @@ class Store(ABC):
 class Runner(dict[Pass, Launch], ABC):
     """Maps a pass to its launcher over some leaves, each a row of (table position, store slot).
 
-    A step that is not in place sets `store` first, and its launchers put new arrays in it.
+    A step whose state is not `in_place` sets `store` first, and its launchers put new arrays in it.
     """
 
     def __init__(
@@ -132,6 +138,8 @@ class Backend(ABC):
     """Runs passes on the arrays of one library."""
 
     name: str
+    writes_by_address: bool
+    """Whether results go into arrays made beforehand, which must then be kept."""
 
     def __init__(self, library: Library) -> None:
         self.library = library

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .._dtypes import state_dtype
 from .._typing import Array
 from .backend import Backend, Leaf, Runner, Store
 from .passes import Pass
@@ -33,7 +34,8 @@ class PackedStore(Store):
         super().__init__(backend, leaves)
         padded = (-(-leaf.size // ALIGNMENT) * ALIGNMENT for leaf in leaves)
         self.offsets = [0, *itertools.accumulate(padded)]
-        self.new_slab = backend.slab_maker(self.offsets[-1], leaves[0])
+        like = leaves[0]._replace(dtype=state_dtype(leaves[0].dtype))
+        self.new_slab = backend.slab_maker(self.offsets[-1], like)
         self.renewed: tuple[str, ...] = ()
 
     def slab(self, name: str) -> Slab:
@@ -76,7 +78,9 @@ class FusedRunner(Runner):
 
     @cached_property
     def size(self) -> int:
-        return sum(self.store.leaves[slot].size for _, slot in self.rows)
+        """In real numbers, as are the chunks."""
+        leaves = self.store.leaves
+        return leaves[0].parts * sum(leaves[slot].size for _, slot in self.rows)
 
     def chunks(self, shortest: int, longest: int, wanted: int) -> NDArray[np.int64]:
         """Rows of (table position, first element, elements, offset in the state's slabs).
@@ -85,11 +89,12 @@ class FusedRunner(Runner):
         """
         length = min(max(1 << (self.size // wanted).bit_length(), shortest), longest)
         positions, slots = np.array(self.rows, np.int64).T
-        sizes = np.array([self.store.leaves[slot].size for _, slot in self.rows], np.int64)
+        leaves, parts = self.store.leaves, self.store.leaves[0].parts
+        sizes = parts * np.array([leaves[slot].size for _, slot in self.rows], np.int64)
         counts = -(-sizes // length)
         row = np.repeat(np.arange(len(sizes)), counts)
         first = (np.arange(len(row)) - (np.cumsum(counts) - counts)[row]) * length
-        offsets = np.array(self.store.offsets, np.int64)[slots]
+        offsets = parts * np.array(self.store.offsets, np.int64)[slots]
         columns = (
             positions[row],
             first,
@@ -118,6 +123,8 @@ class FusedRunner(Runner):
 
 
 class FusedBackend(Backend):
+    writes_by_address = True
+
     def store(self, leaves: tuple[Leaf, ...]) -> Store:
         return PackedStore(self, leaves)
 

@@ -37,6 +37,11 @@ def _extremum(name: str, predicate: str, symbol: str) -> Operation:
     return Operation("ff", "f", name, llvm, cuda)
 
 
+def _rounding(dtype: str) -> Operation:
+    """To the nearest value of a 16-bit dtype. Each back end has its own conversions."""
+    return Operation("f", "f", "astype", dtype, f"widen(narrow_to_{dtype}({{0}}))")
+
+
 OPERATIONS = {
     "add": _infix("ff", "f", "add", "fadd", "+"),
     "subtract": _infix("ff", "f", "subtract", "fsub", "-"),
@@ -52,6 +57,8 @@ OPERATIONS = {
     "root": Operation(
         "ff", "f", "pow", "{r} = call {F} @root({F} {0}, {F} {1})", "pow{f}({0}, {1})"
     ),
+    "round_to_float16": _rounding("float16"),
+    "round_to_bfloat16": _rounding("bfloat16"),
     "less": _infix("ff", "b", "less", "fcmp olt", "<"),
     "less_equal": _infix("ff", "b", "less_equal", "fcmp ole", "<="),
     "greater": _infix("ff", "b", "greater", "fcmp ogt", ">"),

@@ -12,6 +12,8 @@ class Stream(NamedTuple):
     name: str
     is_state: bool
     written: bool
+    dtype: str
+    """The real dtype that it is stored in."""
 
 
 class Instruction(NamedTuple):
@@ -29,10 +31,15 @@ class Instruction(NamedTuple):
 class Pass:
     """Either sums some values and writes nothing, or stores some and sums nothing."""
 
+    dtype: str
+    """What it computes in."""
     instructions: tuple[Instruction, ...]
     argument_count: int
     sums: tuple[int, ...] = ()
     stores: tuple[tuple[Stream, int], ...] = ()
+
+    def uses(self, operation: str) -> bool:
+        return any(step.operation == operation for step in self.instructions)
 
     @cached_property
     def streams(self) -> tuple[Stream, ...]:

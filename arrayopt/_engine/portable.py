@@ -6,6 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .._dtypes import PARTS, state_dtype
+from .._math import from_pairs, to_pairs
 from .._typing import Array
 from .backend import Backend, Leaf, Reader, Runner, Store, Table, Watch
 from .operations import OPERATIONS
@@ -20,7 +22,10 @@ class PortableStore(Store):
 
     def field(self, name: str) -> list[Array]:
         if name not in self.fields:
-            self.fields[name] = list(map(self.backend.zeros, self.leaves))
+            self.fields[name] = [
+                self.backend.zeros(leaf._replace(dtype=state_dtype(leaf.dtype)))
+                for leaf in self.leaves
+            ]
         return self.fields[name]  # type: ignore[no-any-return]
 
     def read(self, name: str, slot: int) -> Array:
@@ -42,7 +47,7 @@ class PortableRunner(Runner):
     def bind(self, step: Pass) -> Launch:
         library, leaf = self.store.backend.library, self.store.leaves[0]
         xp, wide = library.xp, library.widest_float(leaf.device)
-        dtype = getattr(xp, leaf.dtype)
+        dtype = library.dtype(step.dtype)
         outputs = [*step.sums, *(value for _, value in step.stores)]
         last_use = {j: i for i, each in enumerate(step.instructions) for j in each.operands}
 
@@ -51,19 +56,25 @@ class PortableRunner(Runner):
             for i, (operation, operands, detail) in enumerate(step.instructions):
                 if operation == "load":
                     array = self._load(detail, row)
+                    if leaf.dtype in PARTS:
+                        array = to_pairs(xp, library.astype(array, leaf.dtype))
                     # What is stored as it was loaded must not stay tied to its source.
                     values[i] = xp.astype(array, dtype, copy=i in outputs)
                 elif i not in scalars:
-                    function = getattr(xp, OPERATIONS[operation].array_api)
-                    values[i] = function(*(values[j] for j in operands))
+                    values[i] = apply(operation, *(values[j] for j in operands))
                     for j in set(operands).difference(outputs):
                         if last_use[j] == i:
                             del values[j]
             return [values[i] for i in outputs]
 
+        def apply(operation: str, *operands: Array) -> Array:
+            if narrow := operation.partition("round_to_")[2]:
+                return xp.astype(library.astype(operands[0], narrow), dtype)
+            return getattr(xp, OPERATIONS[operation].array_api)(*operands)
+
         def number(value: float) -> Array:
-            rounded = float(np.dtype(leaf.dtype).type(value))  # torch refuses one that overflows
-            return library.full((), rounded, leaf.dtype, leaf.device)
+            rounded = float(np.dtype(step.dtype).type(value))  # torch refuses one that overflows
+            return library.full((), rounded, step.dtype, leaf.device)
 
         @np.errstate(all="ignore")  # a warning turned into an error would leave half a step
         def launch(*arguments: float) -> tuple[float, ...]:
@@ -90,9 +101,16 @@ class PortableRunner(Runner):
         return self.table.arrays[self.table.columns[stream.name] + row[0]]
 
     def _store(self, stream: Stream, row: tuple[int, int], value: Array) -> None:
+        library, dtype = self.store.backend.library, self.store.leaves[0].dtype
+        if dtype in PARTS:
+            value = from_pairs(library.xp, value, library.dtype(dtype))
+        else:
+            value = library.astype(value, stream.dtype)
         if isinstance(value, np.generic):  # NumPy's arithmetic turns 0-d arrays into scalars
             value = np.asarray(value)
-        if self.in_place:
+        columns = self.table.columns
+        in_place = self.in_place if stream.is_state else columns[stream.name] == columns["x"]
+        if in_place and library.has_memory(value):
             self._load(stream, row)[...] = value
         elif stream.is_state:
             self.store.field(stream.name)[row[1]] = value
@@ -102,6 +120,7 @@ class PortableRunner(Runner):
 
 class PortableBackend(Backend):
     name = "array-api"
+    writes_by_address = False
 
     def store(self, leaves: tuple[Leaf, ...]) -> Store:
         return PortableStore(self, leaves)

@@ -43,8 +43,10 @@ class Program:
     alone: Callable[..., Prepared]
     together: Callable[..., Run]
 
-    def __init__(self, record: Callable[[Trace], None], parameters: str, dtype: str) -> None:
-        self._record, self._parameters, self._dtype = record, parameters, dtype
+    def __init__(
+        self, record: Callable[[Trace], None], parameters: str, new_trace: Callable[..., Trace]
+    ) -> None:
+        self._record, self._parameters, self._new_trace = record, parameters, new_trace
         self._segments: dict[tuple[bool, ...], _Segment] = {}
         self._scope: dict[str, Any] = {"Refused": Refused, "Unexplored": Unexplored, "self": self}
         self._scope |= {"inf": math.inf, "nan": math.nan}
@@ -54,7 +56,7 @@ class Program:
 
     def explore(self, decisions: tuple[bool, ...]) -> None:
         with self._lock:
-            trace, condition = Trace(self._dtype, decisions, self._name_of), None
+            trace, condition = self._new_trace(decisions, self._name_of), None
             try:
                 self._record(trace)
             except Undecided as stop:
@@ -112,21 +114,24 @@ def _spell(line: str | Exchange, variant: str) -> str:
     return f"{line.targets} = yield {line.scope!r}, {line.values}"
 
 
-def run_together(runs: Sequence[Run]) -> list[Prepared]:
-    """Advance the parts of a model side by side. This is the one place where their sums meet."""
+def run_together(runs: Sequence[Run], tuners: Sequence[str]) -> list[Prepared]:
+    """Advance the parts of a model side by side. This is the one place where their sums meet.
+
+    A "norm" spans all the parts, and "totals" those with the same tuner.
+    """
     prepared: dict[int, Prepared] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(runs)))
     while answers:
-        waiting: dict[str, dict[int, tuple[float, ...]]] = {}
+        waiting: dict[str | None, dict[int, tuple[float, ...]]] = {}
         for i, answer in answers.items():
             try:
                 scope, values = runs[i].send(answer)
-                waiting.setdefault(scope, {})[i] = values
+                waiting.setdefault(None if scope == "norm" else tuners[i], {})[i] = values
             except StopIteration as end:
                 prepared[i] = end.value
         answers = {}
-        for scope, parts in waiting.items():
+        for tuner, parts in waiting.items():
             columns = zip(*parts.values(), strict=True)
-            pooled = [math.hypot(*c) if scope == "norm" else sum(c) for c in columns]
+            pooled = [math.hypot(*c) if tuner is None else sum(c) for c in columns]
             answers |= dict.fromkeys(parts, pooled)
     return [prepared[i] for i in range(len(runs))]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._dtypes import precision
 from .operations import OPERATIONS
 from .passes import Instruction, Pass, Stream
 from .standins import Element, Scalar, Value, cannot_fuse
@@ -46,8 +47,15 @@ class Trace:
     those that are then ready share a pass.
     """
 
-    def __init__(self, dtype: str, decisions: tuple[bool, ...], name_of: Callable[[Any], str]):
-        self.dtype = dtype
+    def __init__(
+        self,
+        columns: Mapping[str, str],
+        shown_dtype: str,
+        decisions: tuple[bool, ...],
+        name_of: Callable[[Any], str],
+    ) -> None:
+        self.dtype = shown_dtype
+        self._columns, self._precision = columns, precision(columns["x"])
         self.lines: list[str | Exchange] = []
         self._decisions = iter(decisions)
         self._name_of = name_of
@@ -59,8 +67,11 @@ class Trace:
 
     # What a step is made of.
 
-    def load(self, name: str, *, is_state: bool = False) -> Element:
-        return Element(self, self._add("load", (), Stream(name, is_state, False)))
+    def load(self, name: str) -> Element:
+        return Element(self, self._add("load", (), Stream(name, False, False, self._columns[name])))
+
+    def load_state(self, name: str) -> Element:
+        return Element(self, self._add("load", (), Stream(name, True, False, self._precision)))
 
     def python(self, template: str, *operands: Any) -> Scalar:
         return Scalar(self, self._add("python", operands, template))
@@ -116,12 +127,18 @@ class Trace:
             if any(self._nodes[i].detail == "totals" for i in self._ancestors([node]))
         ]
 
-    def finish(self, stores: Mapping[Stream, Element], results: Iterable[Any]) -> None:
+    def finish(
+        self, columns: Mapping[str, Element], state: Mapping[str, Element], results: Iterable[Any]
+    ) -> None:
         """End with a line that returns the writing pass, not yet run, and `results`."""
         for i, node in enumerate(self._nodes):
             if node.kind in ("sum", "exchange"):
                 self._evaluate(i)
-        write, arguments = self._pass([], {s: element.node for s, element in stores.items()})
+        stores = {Stream(name, True, True, self._precision): e.node for name, e in state.items()}
+        stores |= {
+            Stream(name, False, True, self._columns[name]): e.node for name, e in columns.items()
+        }
+        write, arguments = self._pass([], stores)
         values = _tuple(self._evaluate(self._node(result)) for result in results)
         self.lines.append(f"return {write}, {_tuple(arguments)}, {values}")
 
@@ -249,6 +266,7 @@ class Trace:
             else:
                 instructions.append(Instruction(kind, tuple(position[j] for j in operands), detail))
         built = Pass(
+            self._precision,
             tuple(instructions),
             len(inputs),
             tuple(position[i] for i in sums),

@@ -11,3 +11,6 @@ void __syncthreads();
 float sqrtf(float), fabsf(float), powf(float, float);
 double sqrt(double), fabs(double), pow(double, double);
 }
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }

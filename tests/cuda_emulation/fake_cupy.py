@@ -81,6 +81,9 @@ class ndarray:
     def __add__(self, other):
         return _on_device(np.add)(self, other)
 
+    def __truediv__(self, other):
+        return _on_device(np.divide)(self, other)
+
     def __rmul__(self, other):
         return _on_device(np.multiply)(other, self)
 
@@ -102,8 +105,12 @@ def _on_device(function):
     return call
 
 
-for _name in ("zeros", "full", "isfinite", "isnan", "all", "any", "max", "abs"):
+for _name in ("zeros", "full", "isfinite", "isnan", "all", "any", "max", "abs", "astype"):
     globals()[_name] = _on_device(getattr(np, _name))
+
+
+def broadcast_to(array, shape):
+    return array._view(np.broadcast_to(array._memory, shape))
 
 
 def empty(shape, dtype, order="C"):
@@ -115,7 +122,7 @@ def asarray(value, dtype=None):
         return value if value.data.device_id == _devices[-1] else ndarray(value._memory.copy("K"))
     events.append(("upload", np.size(value)))
     host = np.array(value, dtype, order="K")
-    if host.dtype.kind not in "biufc":
+    if host.dtype.kind not in "biufc" and host.dtype.name != "bfloat16":
         raise ValueError(f"Unsupported dtype {host.dtype}")
     return ndarray(host)
 

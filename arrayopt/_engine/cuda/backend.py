@@ -29,8 +29,8 @@ def _compile(cupy: Any, text: str) -> Any:
 
 
 @cached
-def _kernel(cupy: Any, step: Pass, dtype: str, capacity: int) -> Any:
-    return _compile(cupy, source.module({"kernel": step}, dtype, capacity=capacity))
+def _kernel(cupy: Any, step: Pass, capacity: int) -> Any:
+    return _compile(cupy, source.module({"kernel": step}, capacity=capacity))
 
 
 class CudaRunner(FusedRunner):
@@ -56,7 +56,7 @@ class CudaRunner(FusedRunner):
     def bind(self, step: Pass) -> Launch:
         cupy, leaf, table = self._library.cupy, self.store.leaves[0], self.table
         capacity = next((size for size in CAPACITIES if len(table.addresses) <= size), 0)
-        kernel, chunk_count = _kernel(cupy, step, leaf.dtype, capacity), len(self._chunks)
+        kernel, chunk_count = _kernel(cupy, step, capacity), len(self._chunks)
         blocks = max(1, min(chunk_count, MOST_SUMMING_BLOCKS) if step.sums else chunk_count)
         with cupy.cuda.Device(leaf.device):
             kernel.compile()

@@ -64,6 +64,38 @@ template <int N> __device__ inline void store_sums(const double (&sums)[N], doub
 }}
 """
 
+_CONVERSIONS = {
+    "float16": """
+#ifdef __CUDA_ARCH__
+struct float16 { unsigned short bits; };
+__device__ inline float widen(float16 h) {
+    float f;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h.bits));
+    return f;
+}
+__device__ inline float16 narrow_to_float16(float f) {
+    float16 h;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h.bits) : "f"(f));
+    return h;
+}
+#else
+typedef _Float16 float16;
+inline float widen(float16 h) { return h; }
+inline float16 narrow_to_float16(float f) { return f; }
+#endif
+""",
+    "bfloat16": """
+struct bfloat16 { unsigned short bits; };
+__device__ inline float widen(bfloat16 b) { return __uint_as_float((unsigned)b.bits << 16); }
+__device__ inline bfloat16 narrow_to_bfloat16(float f) {
+    const unsigned bits = __float_as_uint(f);
+    bfloat16 b;
+    b.bits = f != f ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return b;
+}
+""",
+}
+
 
 def argument_dtype(step: Pass, capacity: int) -> np.dtype[Any]:
     """The kernel's argument. `capacity` addresses go by value; at 0, it points to them instead.
@@ -82,14 +114,19 @@ def argument_dtype(step: Pass, capacity: int) -> np.dtype[Any]:
     )
 
 
-def module(passes: Mapping[str, Pass], dtype: str, heading: str = "", capacity: int = 0) -> str:
-    scalar = {"float32": "float", "float64": "double"}[dtype]
-    kernels = [_kernel(name, step, scalar, capacity) for name, step in passes.items()]
-    return "\n".join([textwrap.indent(heading, "// "), _PRELUDE, *kernels])
+def module(passes: Mapping[str, Pass], heading: str = "", capacity: int = 0) -> str:
+    stored = {stream.dtype for step in passes.values() for stream in step.streams}
+    conversions = [text for dtype, text in _CONVERSIONS.items() if dtype in stored]
+    kernels = [_kernel(name, step, capacity) for name, step in passes.items()]
+    return "\n".join([textwrap.indent(heading, "// "), _PRELUDE, *conversions, *kernels])
 
 
-def _kernel(name: str, step: Pass, scalar: str, capacity: int) -> str:
-    layout = argument_dtype(step, capacity)
+def _c_type(dtype: str) -> str:
+    return {"float32": "float", "float64": "double"}.get(dtype, dtype)
+
+
+def _kernel(name: str, step: Pass, capacity: int) -> str:
+    layout, scalar = argument_dtype(step, capacity), _c_type(step.dtype)
     members = [
         f"{'double' if layout[field].base.kind == 'f' else 'long long'} {field}"
         + "".join(f"[{length}]" for length in layout[field].shape)
@@ -103,8 +140,9 @@ def _kernel(name: str, step: Pass, scalar: str, capacity: int) -> str:
         start = f"a.streams[{k}] + offset"
         if not stream.is_state:
             start = f"{addresses}[a.streams[{k}] + leaf] + first"
-        pointers.append(f"{scalar}* p{k} = ({scalar}*){start};")
-        loads.append(f"Pack<{scalar}> v{k}{'' if stream.written else f' = load(p{k} + i, count)'};")
+        stored = _c_type(stream.dtype)
+        pointers.append(f"{stored}* p{k} = ({stored}*){start};")
+        loads.append(f"Pack<{stored}> v{k}{'' if stream.written else f' = load(p{k} + i, count)'};")
         stores += [f"store(p{k} + i, v{k}, count);"] if stream.written else []
     if step.sums:
         before.append(f"double sums[{len(step.sums)}] = {{}};")
@@ -142,11 +180,14 @@ def _element(step: Pass, scalar: str) -> list[str]:
             value = f"n{detail}"
         elif operation == "load":
             value = f"v{step.streams.index(detail)}.lane[j]"
+            value = f"widen({value})" if detail.dtype in _CONVERSIONS else value
         else:
             spelling = OPERATIONS[operation]
             kind = "bool" if spelling.result == "b" else scalar
             suffix = "f" if scalar == "float" else ""
             value = spelling.cuda.format(*(f"e{j}" for j in operands), f=suffix)
         lines.append(f"const {kind} e{i} = {value};")
-    lines += [f"v{step.streams.index(stream)}.lane[j] = e{i};" for stream, i in step.stores]
+    for stream, i in step.stores:
+        value = f"narrow_to_{stream.dtype}(e{i})" if stream.dtype in _CONVERSIONS else f"e{i}"
+        lines.append(f"v{step.streams.index(stream)}.lane[j] = {value};")
     return lines + [f"if (j < count) sums[{k}] += e{i};" for k, i in enumerate(step.sums)]

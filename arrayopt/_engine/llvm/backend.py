@@ -29,8 +29,8 @@ def _compile(text: str) -> NativeCode:
 
 
 @cached
-def _kernel(step: Pass, dtype: str) -> NativeCode:
-    return _compile(source.module({"kernel": step}, dtype))
+def _kernel(step: Pass) -> NativeCode:
+    return _compile(source.module({"kernel": step}))
 
 
 class LlvmRunner(FusedRunner):
@@ -39,8 +39,7 @@ class LlvmRunner(FusedRunner):
         return self.chunks(SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED)
 
     def bind(self, step: Pass) -> Launch:
-        dtype, chunks, table = self.store.leaves[0].dtype, self._chunks, self.table
-        code = _kernel(step, dtype)
+        code, chunks, table = _kernel(step), self._chunks, self.table
         columns = [
             table.addresses[table.columns[stream.name] :].ctypes.data
             for stream in step.streams

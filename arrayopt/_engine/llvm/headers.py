@@ -232,7 +232,7 @@ class NativeReader(Reader):
             if i in watches:
                 is_parameter, want.low, want.high = watches[i]
                 want.role = PARAMETER if is_parameter else GRADIENT
-                want.flags |= WRITEABLE if is_parameter else 0
+                want.flags |= WRITEABLE if is_parameter and array.flags.writeable else 0
         self._context = _Context(
             ctypes.addressof(expected),
             len(arrays),

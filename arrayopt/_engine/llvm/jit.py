@@ -18,7 +18,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-comp
 
 
 @functools.cache
-def _host() -> Callable[[], Any]:
+def _host() -> functools.partial[Any]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return functools.partial(
@@ -37,6 +37,10 @@ class NativeCode:
 
     def __init__(self, source: str) -> None:
         with _lock:
+            if " x half>" in source and "-f16c" in _host().keywords["features"]:
+                raise TypeError(
+                    "this processor cannot convert float16; use Optimizer(backend='array-api')"
+                )
             machine = _host()()
             for name in re.findall(r"declare \w+ @(Py\w+)", source):
                 function = getattr(ctypes.pythonapi, name)

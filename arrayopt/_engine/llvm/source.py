@@ -10,25 +10,26 @@ from collections.abc import Mapping
 from ..operations import OPERATIONS
 from ..passes import Pass
 from .root import root_function
+from .storage import Storage
 from .vectors import Vectors
 
 READ_AHEAD = 4096
 """Bytes. A pass that only reads has too few streams to keep memory busy by itself."""
 
 
-def module(passes: Mapping[str, Pass], dtype: str, heading: str = "") -> str:
-    vectors = Vectors(dtype)
+def module(passes: Mapping[str, Pass], heading: str = "") -> str:
+    [vectors] = {Vectors(step.dtype) for step in passes.values()}
     parts = [textwrap.indent(heading, "; ")]
     parts += [_Kernel(step, vectors).source(name) for name, step in passes.items()]
-    if any(each.operation == "root" for step in passes.values() for each in step.instructions):
+    if any(step.uses("root") for step in passes.values()):
         parts.append(root_function(vectors))
     declarations = """
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare {F} @llvm.fabs.{f}({F})
 declare {F} @llvm.sqrt.{f}({F})
-declare {F} @llvm.masked.load.{f}.p0(ptr, i32, {B}, {F})
-declare void @llvm.masked.store.{f}.p0({F}, ptr, i32, {B})
 """
+    stored = {stream.dtype for step in passes.values() for stream in step.streams}
+    parts += [Storage(dtype, vectors).declarations() for dtype in sorted(stored)]
     return "\n".join([*parts, declarations.format(**vectors.spellings())])
 
 
@@ -38,6 +39,7 @@ class _Kernel:
     def __init__(self, step: Pass, vectors: Vectors) -> None:
         self.step, self.vectors, self.spellings = step, vectors, vectors.spellings()
         self.wide = vectors.of("double")
+        self.storage = {stream: Storage(stream.dtype, vectors) for stream in step.streams}
 
     def source(self, name: str) -> str:
         vectors, sums = self.vectors, range(len(self.step.sums))
@@ -93,11 +95,12 @@ class _Kernel:
             load(name, "i64", "%chunk", k)
         for k, stream in enumerate(self.step.streams):
             load(f"%stream{k}", "ptr", "%streams", k)
+            element = self.storage[stream].element
             if stream.is_state:
-                lines.append(f"%p{k} = getelementptr {scalar}, ptr %stream{k}, i64 %offset")
+                lines.append(f"%p{k} = getelementptr {element}, ptr %stream{k}, i64 %offset")
             else:
                 load(f"%array{k}", "ptr", f"%stream{k}", "%leaf")
-                lines.append(f"%p{k} = getelementptr {scalar}, ptr %array{k}, i64 %first")
+                lines.append(f"%p{k} = getelementptr {element}, ptr %array{k}, i64 %first")
         narrow = "bitcast" if scalar == "double" else "fptrunc"
         for k in range(self.step.argument_count):
             load(f"%given{k}", "double", "%arguments", k)
@@ -107,12 +110,11 @@ class _Kernel:
 
     def _body(self, block: str, masked: bool) -> list[str]:
         step, vectors = self.step, self.vectors
-        F, B, f = (self.spellings[key] for key in "FBf")
-        align = vectors.bits // 8
+        F, B, mask = self.spellings["F"], self.spellings["B"], "%mask" if masked else None
         at = {stream: f"%{block}.p{k}" for k, stream in enumerate(step.streams)}
         lines = [
-            f"{pointer} = getelementptr {vectors.scalar}, ptr %p{k}, i64 %loop.i"
-            for k, pointer in enumerate(at.values())
+            f"{pointer} = getelementptr {self.storage[stream].element}, ptr %p{k}, i64 %loop.i"
+            for k, (stream, pointer) in enumerate(at.items())
         ]
         values: list[str] = []
         for i, (operation, operands, detail) in enumerate(step.instructions):
@@ -121,27 +123,23 @@ class _Kernel:
                 value = vectors.constant(detail)
             elif operation == "argument":
                 value = f"%argument{detail}"
-            elif operation != "load":
+            elif operation == "load":
+                lines += self.storage[detail].load(value, at[detail], mask)
+            elif operation.startswith("round_to_"):
+                lines += Storage(OPERATIONS[operation].llvm, vectors).round(
+                    value, values[operands[0]]
+                )
+            else:
                 template = OPERATIONS[operation].llvm
                 text = template.format(*(values[j] for j in operands), r=value, **self.spellings)
                 lines += map(str.strip, text.splitlines())
-            elif masked:
-                # Idle lanes hold ones: dividing zeros can be slow.
-                what = f"ptr {at[detail]}, i32 {align}, {B} %mask, {F} {vectors.constant(1)}"
-                lines.append(f"{value} = call {F} @llvm.masked.load.{f}.p0({what})")
-            else:
-                lines.append(f"{value} = load {F}, ptr {at[detail]}, align {align}")
             values.append(value)
 
         for pointer in at.values() if step.sums and not masked else ():
             lines.append(f"{pointer}.ahead = getelementptr i8, ptr {pointer}, i64 {READ_AHEAD}")
             lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}.ahead, i32 0, i32 3, i32 1)")
         for stream, i in step.stores:
-            what = f"{F} {values[i]}, ptr {at[stream]}"
-            if masked:
-                lines.append(f"call void @llvm.masked.store.{f}.p0({what}, i32 {align}, {B} %mask)")
-            else:
-                lines.append(f"store {what}, align {align}")
+            lines += self.storage[stream].store(values[i], at[stream], mask)
         widen = "bitcast" if vectors.scalar == "double" else "fpext"
         for k, i in enumerate(step.sums):
             term = values[i]

@@ -1,0 +1,89 @@
+"""The `.npz` file: written atomically, and read without trusting what it claims."""
+
+import io
+import json
+import math
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
+
+_HEADER = "header"
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError),
+    *(ValueError, TypeError, SyntaxError, TokenError, OverflowError),
+)
+
+
+def describe(file: File) -> str:
+    return repr(os.fspath(file)) if isinstance(file, str | os.PathLike) else "the file"
+
+
+def write(file: File, header: Any, arrays: Arrays) -> None:
+    members: dict[str, Any] = {
+        _HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8),
+        **arrays,
+    }
+    if not isinstance(file, str | os.PathLike):
+        return np.savez(file, **members)
+    target = Path(file).resolve()  # a link keeps pointing at the checkpoint
+    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            if target.exists():
+                shutil.copymode(target, draft)
+            np.savez(stream, **members)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(file: File) -> tuple[Any, Arrays]:
+    """Return the header, or None if there is none, and the arrays."""
+    if isinstance(file, str | os.PathLike):
+        with open(file, "rb") as stream:
+            return _read(stream, describe(file))
+    return _read(file, describe(file))
+
+
+def _read(stream: IO[bytes], name: str) -> tuple[Any, Arrays]:
+    size = stream.seek(0, os.SEEK_END)
+    try:
+        with zipfile.ZipFile(stream) as members:
+            if f"{_HEADER}.npy" not in members.namelist():
+                return None, {}
+            if sum(member.compress_size for member in members.infolist()) > size:
+                raise ValueError("it claims more data than it holds")
+            arrays = {
+                member.removesuffix(".npy"): _array(member, members.read(member))
+                for member in members.namelist()
+            }
+        return json.loads(arrays.pop(_HEADER).tobytes()), arrays
+    except _DAMAGE as error:
+        raise ValueError(f"{name} is damaged, or is not an arrayopt checkpoint: {error}") from None
+
+
+def _array(member: str, data: bytes) -> np.ndarray[Any, Any]:
+    """NumPy allocates what a header claims before it reads, so check the claim first."""
+    stream = io.BytesIO(data)
+    if np.lib.format.read_magic(stream) != (1, 0):
+        raise ValueError(f"{member} has an unknown version")
+    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    if dtype.kind not in "biufc":
+        raise ValueError(f"{member} does not hold numbers")
+    claimed, held = math.prod(shape) * dtype.itemsize, len(data) - stream.tell()
+    if claimed != held:
+        raise ValueError(f"{member} claims {claimed} bytes of data, but holds {held}")
+    stream.seek(0)
+    return np.lib.format.read_array(stream, allow_pickle=False)

@@ -1,0 +1,107 @@
+"""Policies, trees and state as JSON, with their arrays set aside."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+import numpy as np
+
+from .. import rules, schedules
+from .._dtypes import dtype_name
+from .._fields import Checked
+from .._libraries import library_of, to_numpy
+from .._ranges import is_array
+from .archive import Arrays
+
+BUILT_IN = {
+    name: kind
+    for module in (rules, schedules)
+    for name in module.__all__
+    if isinstance(kind := getattr(module, name), type)
+}
+"""The only classes that a file can name."""
+
+
+class UserCodeError(Exception):
+    """The file has only the name of this part of a policy."""
+
+
+class Encoder:
+    """JSON's own values stand for themselves; anything else is a dict with one tag."""
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = {}
+
+    def encode(self, value: Any, where: str, allow_code: bool = False) -> Any:
+        def inner(entry: Any, key: Any) -> Any:
+            return self.encode(entry, f"{where}[{key!r}]", allow_code)
+
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, np.str_):
+            return str(value)
+        if type(value) is complex:
+            return {"complex": [value.real, value.imag]}
+        if hasattr(value, "_asdict"):
+            value = value._asdict()
+        if isinstance(value, dict):
+            return {"dict": [[inner(k, k), inner(entry, k)] for k, entry in value.items()]}
+        if isinstance(value, list | tuple | range):
+            entries = [inner(entry, i) for i, entry in enumerate(value)]
+            return entries if isinstance(value, list) else {"tuple": entries}
+        if library_of(value) or isinstance(value, np.generic) or (allow_code and is_array(value)):
+            return self._set_aside(value, where)
+        if isinstance(value, Checked) and BUILT_IN.get(type(value).__name__) is type(value):
+            fields = {k: inner(entry, k) for k, entry in value.get_params(deep=False).items()}
+            return {"object": [type(value).__name__, fields]}
+        if allow_code:
+            return {"code": getattr(value, "__qualname__", type(value).__qualname__)}
+        raise TypeError(f"{where} is a {type(value).__name__}, which a checkpoint cannot hold")
+
+    def _set_aside(self, value: Any, where: str) -> Any:
+        array, name = to_numpy(value), f"array{len(self.arrays)}"
+        tag = "scalar" if isinstance(value, np.generic) else "array"
+        if dtype_name(value if hasattr(value, "dtype") else array) == "bfloat16":
+            tag, array = "bfloat16", array.astype(np.float32)  # NumPy's format has no name for it
+        if array.dtype.kind not in "biufc" or isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{where} is not a plain array of numbers")
+        self.arrays[name] = array
+        return {tag: name}
+
+
+class Decoder:
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self.decode, value))
+        if not isinstance(value, dict):
+            return value
+        [(tag, content)] = value.items()
+        match tag:
+            case "dict":
+                return {self.decode(key): self.decode(entry) for key, entry in content}
+            case "tuple":
+                return tuple(map(self.decode, content))
+            case "complex":
+                return complex(*content)
+            case "array":
+                return self._arrays[content]
+            case "scalar":
+                return self._arrays[content][()]
+            case "bfloat16":
+                return _as_bfloat16(self._arrays[content])
+            case "object":
+                name, fields = content
+                return BUILT_IN[name](**{key: self.decode(entry) for key, entry in fields.items()})
+            case "code":
+                raise UserCodeError(content)
+        raise ValueError(f"unknown tag {tag!r}")
+
+
+def _as_bfloat16(array: np.ndarray[Any, Any]) -> Any:
+    """Without ml_dtypes NumPy has no such dtype, and float32 holds the same values."""
+    if not importlib.util.find_spec("ml_dtypes"):
+        return array
+    return array.astype(importlib.import_module("ml_dtypes").bfloat16)

@@ -1,0 +1,32 @@
+"""The dtypes that parameters may have, by name, and what each is computed in."""
+
+from typing import Any
+
+import numpy as np
+
+REAL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+PARTS = {"complex64": "float32", "complex128": "float64"}
+"""A complex number is two real parameters."""
+PARAMETER_DTYPES = (*REAL_DTYPES, *PARTS)
+
+
+def dtype_name(array: Any) -> str:
+    dtype = array.dtype
+    return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
+
+
+def part_dtype(dtype: str) -> str:
+    return PARTS.get(dtype, dtype)
+
+
+def state_dtype(dtype: str) -> str:
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def precision(dtype: str) -> str:
+    """The real dtype that arithmetic is done in."""
+    return state_dtype(part_dtype(dtype))
+
+
+def itemsize(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize

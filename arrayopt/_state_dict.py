@@ -1,0 +1,75 @@
+"""Checks a state that comes from outside, before an optimizer takes it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ._dtypes import PARAMETER_DTYPES, dtype_name, state_dtype
+from ._errors import leaf_name
+from ._ranges import Integers
+from ._recipe import OPTION_FIELDS
+from ._settings import Settings
+from ._state import RUN_KEY, Record, State, shared_values
+
+
+def checked_state(saved: Mapping[str, Any], settings: Settings, current: State) -> State:
+    """A new state from `saved`, if it suits the policy and any model that `current` has seen."""
+    state = State()
+    try:
+        state.__setstate__(saved)
+        _check_counts(state)
+        for group in settings.groups:
+            shared_values(state, group.tuner, group.rule.shared_defaults)
+        if extra := saved.keys() - state.records.keys() - {RUN_KEY}:
+            raise ValueError(f"it has no record of {min(extra)!r}")
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"this is not a whole state_dict of arrayopt: {cause}") from None
+
+    for path, record in state.records.items():
+        group = settings.groups[settings.group_of(path)]
+        rule = group.rule
+        record.check_rule(path, rule.name, state.t)
+        if rule.shared_defaults and record.count_at(state.t) and group.tuner not in state.shared:
+            raise ValueError(f"the saved state has no whole-model values for {group.tuner!r}")
+        _check_arrays(path, record, state.loose[path], (*rule.array_fields, *OPTION_FIELDS))
+    if state.records and current.records:
+        _check_same_model(state.records, current.records)
+    return state
+
+
+def _check_counts(state: State) -> None:
+    for name in ("t", "skipped", "held"):
+        Integers(0).read(name, getattr(state, name))
+    for record in state.records.values():
+        count = Integers(0).read("a leaf's count", record.count_at(state.t))
+        if record.unaveraged is not None:
+            Integers(0).read("a leaf's count of averaged steps", count - record.unaveraged)
+
+
+def _check_arrays(
+    path: str, record: Record, arrays: dict[str, Any], known: tuple[str, ...]
+) -> None:
+    name = leaf_name(path, "state")
+    if record.dtype not in (None, *PARAMETER_DTYPES):
+        raise ValueError(f"{name} is for dtype {record.dtype!r}")
+    for field, array in arrays.items():
+        if field not in known:
+            raise ValueError(f"{name} has a field {field!r}, which its rule does not")
+        expected = record.shape, state_dtype(str(record.dtype))
+        if (array.shape, dtype_name(array)) != expected:
+            raise ValueError(
+                f"{name}.{field} has shape {array.shape} and dtype {array.dtype}, but must have "
+                f"shape {expected[0]} and dtype {expected[1]}"
+            )
+
+
+def _check_same_model(saved: dict[str, Record], current: dict[str, Record]) -> None:
+    for path in sorted(saved.keys() ^ current.keys()):
+        where = "the saved state" if path in saved else "this optimizer"
+        raise ValueError(f"only {where} has {leaf_name(path)}")
+    for path, record in saved.items():
+        if len({record.shape, current[path].shape} - {None}) > 1:
+            raise ValueError(
+                f"{leaf_name(path)} has shape {record.shape} in the saved state, but "
+                f"{current[path].shape} in this optimizer"
+            )
