@@ -143,7 +143,7 @@ class _Step:
         if policy.clip_value is not None:
             if looks:  # clipping would hide an infinity
                 trace.require(trace.local_sum(0 * g) < math.inf, BAD_GRADIENT)
-            g = self.xp.minimum(self.xp.maximum(g, -policy.clip_value), policy.clip_value)
+            g = self._within(g, -policy.clip_value, policy.clip_value)
         clips = policy.clip_norm is not None
         if not (looks or clips):
             return g, None
@@ -187,11 +187,8 @@ class _Step:
     def _move(self, x: Array, step: Array) -> Array:
         """Take the step within the bounds, and return what the caller is given."""
         xp, policy, recipe = self.xp, self.policy, self.recipe
-        new = free = x + step
-        if policy.low is not None:
-            new = xp.maximum(new, policy.low)
-        if policy.high is not None:
-            new = xp.minimum(new, policy.high)
+        free = x + step
+        new = self._within(free, policy.low, policy.high)
         if not policy.project:
             self._average(new)
         if recipe.stored != recipe.dtype:
@@ -201,6 +198,11 @@ class _Step:
         elif new is not free:
             step = xp.where(new == free, step, new - x)
         return step if recipe.gives_change and not policy.project else new
+
+    def _within(self, value: Array, low: Any, high: Any) -> Array:
+        """Limits are never NaN, so this needs fewer instructions than `maximum` does."""
+        value = value if low is None else self.xp.where(value < low, low, value)
+        return value if high is None else self.xp.where(value > high, high, value)
 
     def _average(self, iterate: Array) -> None:
         if (decay := self.policy.average) is None:

@@ -1,8 +1,9 @@
 """A policy resolved for stepping: its groups, each split into a form and changing values."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +76,8 @@ class Settings:
         self.numbers = [group.numbers for group in self.groups]
         self.accumulate, self.nonfinite = int(policy.accumulate), policy.nonfinite
         self.has_schedules = any(group.varying for group in self.groups)
-        self.contents = _contents(policy)
+        self.views = _live_views(policy)
+        self.contents = [*chain(*self.views)]
         self._rate = fields_of(policy.__class__)["lr"].range
 
     def at(self, steps_taken: int, lr: float | None) -> list[list[float]]:
@@ -115,28 +117,26 @@ def _matches(path: str, pattern: str | None) -> bool:
     return pattern is not None and (path == pattern or fnmatchcase(path, pattern))
 
 
-def _contents(policy: Policy) -> list[Any]:
-    """All that can change inside a policy's fields without an assignment to one."""
-    found: list[Any] = []
+def _live_views(policy: Policy) -> list[Collection[Any]]:
+    """Views of all that can change inside a policy's fields without an assignment to one."""
+    views: list[Collection[Any]] = []
     pending: list[Any] = [policy.groups, policy.bounds]
     for value in pending:
-        if isinstance(value, Policy):
-            inner = [field for name, field in vars(value).items() if name != "_settings"]
-        elif isinstance(value, dict):
-            inner = [*value, *value.values()]
-        else:
-            inner = value if isinstance(value, list) and len(value) == 2 else []
-        found += [value, *inner] if inner or isinstance(value, dict) else ()
-        pending += inner
-    return found
+        if isinstance(value, Policy | dict):
+            entries = value if isinstance(value, dict) else vars(value)
+            views += entries.keys(), entries.values()
+            pending += entries.values()
+        elif isinstance(value, list):
+            views.append(value)
+    return views
 
 
 def settings_of(policy: Policy) -> Settings:
     settings: Settings | None = policy._settings
-    if settings and settings.contents:
-        now = _contents(policy)
+    if settings and settings.views:
+        now = [*chain(*settings.views)]
         if len(now) != len(settings.contents) or any(map(operator.is_not, now, settings.contents)):
-            Policy._assign(policy, policy.get_params(deep=False))  # checks the edit
+            policy.set_params(**policy.get_params(deep=False))  # checks the edit
             settings = None
     if settings is None:
         settings = vars(policy)["_settings"] = Settings(policy)
