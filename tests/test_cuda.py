@@ -34,10 +34,10 @@ def nvrtc():
         _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"step.cu", 0, [], [])
         flags = [f.encode() for f in ("--gpu-architecture=sm_90", "-ftz=true", *backend.OPTIONS)]
         [status] = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-        result = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+        result = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
         nvrtc.nvrtcGetPTX(program, result)
         nvrtc.nvrtcDestroyProgram(program)
         return result.decode()
