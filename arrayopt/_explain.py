@@ -1,5 +1,6 @@
 """Showing the code that a step runs."""
 
+import collections
 import importlib
 from typing import Any, Literal
 
@@ -10,10 +11,15 @@ from ._policy import Policy, check_policy_argument
 from ._ranges import Choice
 from ._recipe import Recipe, new_program
 from ._settings import Group, settings_of
+from ._state import State, scalars_of
 
 
 class _PassCollector(dict[Pass, Launch]):
     """Notes the passes that a program asks for, and answers as if every sum were 1."""
+
+    def __getattr__(self, _: str) -> Any:
+        """Work on vectors and real arrays has no kernel, so it is left undone."""
+        return lambda *_: collections.defaultdict(float)
 
     def __missing__(self, wanted: Pass) -> Launch:
         self[wanted] = lambda *_: (1.0,) * len(wanted.sums)
@@ -53,12 +59,12 @@ def _second_step(
 ) -> tuple[Program, _PassCollector]:
     columns = tuple((name, part_dtype(dtype)) for name in ("x", "g", *group.arrays))
     program = new_program(Recipe(group.form, columns, precision(dtype)))
-    shared = tuple(group.rule.shared_defaults.values())
+    scalars = scalars_of(State(), "", group.rule)
     for t, values in enumerate(numbers, 1):
         while True:
             passes = _PassCollector()
             try:
-                shared = program.alone(passes, values, t, shared, held, t)[2][0]
+                scalars = program.alone(passes, values, t, scalars, held, t)[2][0]
                 break
             except Unexplored as branch:
                 branch.explore()

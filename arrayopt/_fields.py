@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 import difflib
+import math
 import typing
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from ._libraries import to_numpy
-from ._ranges import Choice, Interval, Range, is_array
+from ._ranges import Choice, Integers, Interval, Range, is_array
 from ._typing import Schedule, cached
 
 
@@ -46,6 +47,10 @@ def _describe(name: str, default: Any, hint: Any) -> Field:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is bool or origin is Literal:
         return Field(name, default, Choice(arguments or (False, True)), False, False)
+    if hint is float:
+        return Field(name, default, Interval(-math.inf, math.inf, "()"), False, True)
+    if hint is int:
+        return Field(name, default, Integers(0), False, False)
     if origin is not Annotated or not isinstance(arguments[1], Range):
         raise TypeError(f"field {name!r} needs a range in its annotation, such as Rate or Decay")
     members = typing.get_args(arguments[0])

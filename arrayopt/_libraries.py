@@ -89,6 +89,12 @@ class NumPy(Library):
     def device(self, array: Array) -> Any:
         return "cpu"
 
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
+        return np.full(shape, value, dtype)
+
+    def astype(self, array: Array, dtype: str, copy: bool = False) -> Array:
+        return array.astype(dtype, copy=copy)
+
     def has_memory(self, array: Array) -> bool:
         return True
 

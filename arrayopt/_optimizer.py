@@ -87,7 +87,8 @@ class Optimizer:
 
     def map_state(self, path: str, function: Callable[[Array], Array]) -> None:
         """Replace each of a leaf's state arrays by `function` of it, to crop, pad or rotate."""
-        self._state.map_arrays(path, function)
+        settings = settings_of(self.policy)
+        self._state.map_arrays(path, function, settings.groups[settings.group_of(path)].extents)
 
     def reset(self, path: str | None = None) -> None:
         """Forget one leaf's state and count, or the whole run."""

@@ -4,16 +4,18 @@ import math
 import threading
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._dtypes import PARTS, precision
-from ._engine.backend import Runner
 from ._engine.program import Prepared, Program, Refused, Unexplored, run_together
+from ._engine.runner import Runner
 from ._errors import leaf_name
 from ._operands import Mode, Operands
 from ._recipe import Recipe, program_for
 from ._refusals import NON_FINITE_REASONS, explain_refusal
 from ._settings import Group, Settings
-from ._state import Record, State, shared_values
-from ._typing import Array, Tree
+from ._state import LEAF_KEY, Record, State, scalars_of
+from ._typing import Array, Tree, cached
 
 
 class Cohort(NamedTuple):
@@ -22,12 +24,13 @@ class Cohort(NamedTuple):
     program: Program
     runner: Runner
     group: int
-    tuner: str
+    scalars: str
     lag: int
     """How far the leaves' own count is behind the run's; `average_lag` likewise."""
     average_lag: int
     block: int
     after_projection: Program | None
+    tuner: str
 
 
 class Plan:
@@ -47,49 +50,62 @@ class Plan:
         blocks: dict[Any, list[int]] = {}
         for i in order:
             blocks.setdefault((operands.groups[i], leaves[i].dtype, leaves[i].device), []).append(i)
-        records = {leaves[i].path: self._record(i, groups[i], state) for i in order}
+        scalars: dict[str, Any] = {}
+        keys: dict[Any, str] = {}
+        records = {leaves[i].path: self._record(i, groups[i], state, scalars, keys) for i in order}
         self._resting = [i for i in order if records[leaves[i].path].since is None]
         stores = state.stores_for(
-            operands.backend, [[leaves[i] for i in block] for block in blocks.values()]
+            operands.backend,
+            {
+                tuple(leaves[i] for i in block): groups[block[0]].extents
+                for block in blocks.values()
+            },
         )
-        shared = {g.tuner: shared_values(state, g.tuner, g.rule.shared_defaults) for g in groups}
-        self._opening: Any = stores, state.shared | shared, records
+        self._opening: Any = stores, scalars, records
 
         narrowest: dict[str, str] = {}
         for leaf, group in zip(leaves, groups, strict=True):
-            narrowest[group.tuner] = min(
-                precision(leaf.dtype), narrowest.get(group.tuner, "float64")
-            )
+            known = narrowest.get(group.tuner, "float64")
+            narrowest[group.tuner] = min(precision(leaf.dtype), known)
         self._cohorts: list[Cohort] = []
         self._lasts_one_step = False
         for number, block in enumerate(blocks.values()):
             group = groups[block[0]]
-            self._add_cohorts(number, block, group, narrowest[group.tuner], state.t)
+            shown = narrowest[group.tuner] if group.rule.spans_model else leaves[block[0]].dtype
+            self._add_cohorts(number, block, group, precision(shown), state.t)
         self._projecting = [c for c in self._cohorts if settings.groups[c.group].project]
 
-    def _record(self, i: int, group: Group, state: State) -> Record:
-        """What will be known of a leaf while this plan runs."""
+    def _record(
+        self, i: int, group: Group, state: State, scalars: dict[str, Any], keys: dict[Any, str]
+    ) -> Record:
+        """What will be known of a leaf while this plan runs. Its scalars are put in `scalars`."""
         leaf = self.operands.leaves[i]
         if leaf.dtype in PARTS and group.is_bounded and not group.frozen:
             raise ValueError(
                 f"{leaf_name(leaf.path)} is complex, so it cannot have bounds; use groups to bound "
                 "only the real leaves, or project"
             )
-        # On a first step the run's count is the leaf's, so that it may be assigned beforehand.
-        first = Record(rule=group.rule.name, steps=state.t)
-        before = state.records.get(leaf.path, first)
-        before.check_rule(leaf.path, group.rule.name, state.t)
+        before = state.records.get(leaf.path, Record())
+        before.check_rule(leaf.path, group.rule_name, state.t)
         steps = before.count_at(state.t)
         has_accumulated = state.held and before.since is not None and not group.frozen
         moves = "g" in dict(self.operands.formats(i)) or has_accumulated
         unaveraged = steps if before.unaveraged is None else before.unaveraged
+        if group.rule.spans_model:
+            key, values = group.tuner, scalars_of(state, group.tuner, group.rule)
+        else:  # leaves share scalars for as long as they are bound to stay equal
+            values = scalars_of(state, before.scalars if steps else "", group.rule)
+            history = group, bool(moves), steps, values
+            key = keys.setdefault(history if values else None, f"{LEAF_KEY}{len(keys)}")
+        scalars[key] = values
         return Record(
             leaf.shape,
             leaf.dtype,
-            group.rule.name,
+            group.rule_name,
             steps,
             state.t if moves else None,
             unaveraged if group.averages else None,
+            key,
         )
 
     def _add_cohorts(
@@ -101,12 +117,15 @@ class Plan:
             record = records[operands.leaves[i].path]
             if record.since is not None:
                 lags = t - record.steps, t - record.steps + (record.unaveraged or 0)
-                members.setdefault((operands.formats(i), lags), []).append((i, slot))
-        for (formats, (lag, average_lag)), rows in members.items():
+                members.setdefault((operands.formats(i), lags, record.scalars), []).append(
+                    (i, slot)
+                )
+        for (formats, (lag, average_lag), key), rows in members.items():
             # Leaves that have only accumulated gradients rest again after this step.
             self._lasts_one_step |= "g" not in dict(formats)
             recipe = Recipe(group.form, formats, narrowest, self.mode is Mode.CHANGE)
-            continues = group.project is not None and (group.averages or recipe.gives_change)
+            averages = group.averages and group.form.policy_type.offset_to_average is None
+            continues = group.project is not None and (averages or recipe.gives_change)
             self._cohorts.append(
                 Cohort(
                     program_for(recipe),
@@ -114,11 +133,12 @@ class Plan:
                         operands.table, stores[number], rows, self.mode is not Mode.UPDATE
                     ),
                     operands.groups[block[0]],
-                    group.tuner,
+                    key,
                     lag,
                     average_lag,
                     number,
                     program_for(recipe, True) if continues else None,
+                    group.tuner,
                 )
             )
 
@@ -127,14 +147,14 @@ class Plan:
     ) -> Tree:
         """Step the arrays that `operands` has just loaded, and advance `state`."""
         operands = self.operands
-        stores, shared = self._opening[:2] if self._opening else (state.stores, state.shared)
+        stores, scalars = self._opening[:2] if self._opening else (state.stores, state.scalars)
         if self.mode is _UPDATE:
             for cohort in self._cohorts:
                 cohort.runner.store = stores[cohort.block]
         operands.table.arrays = arrays
         try:
             try:
-                writes = self._prepare(numbers, state.t + 1, shared, state.held)
+                writes = self._prepare(numbers, state.t + 1, scalars, state.held)
             except Refused as refusal:
                 self._refuse(refusal.args[0], settings, arrays)
                 state.skipped += 1
@@ -142,7 +162,7 @@ class Plan:
 
             # The counts move first: Ctrl-C during a long write is raised just after it.
             if self._opening:
-                state.stores, state.shared, state.records = self._opening
+                state.stores, state.scalars, state.records = self._opening
                 state.loose, state.plan, self._opening = {}, self, None
             is_due = state.held + 1 >= settings.accumulate
             if is_due:
@@ -162,24 +182,22 @@ class Plan:
         finally:
             operands.table.arrays = []
 
-    def _prepare(self, numbers: Any, t: int, shared: dict[str, Any], held: int) -> list[Prepared]:
+    def _prepare(self, numbers: Any, t: int, scalars: dict[str, Any], held: int) -> list[Prepared]:
         while True:
             try:
                 if len(self._cohorts) == 1:
-                    program, runner, group, tuner, lag, average_lag, _, _ = self._cohorts[0]
-                    values = shared[tuner]
+                    program, runner, group, key, lag, average_lag, _, _, _ = self._cohorts[0]
+                    run = _quiet(program.alone) if program.computes_on_arrays else program.alone
                     return [
-                        program.alone(
-                            runner, numbers[group], t - lag, values, held, t - average_lag
-                        )
+                        run(runner, numbers[group], t - lag, scalars[key], held, t - average_lag)
                     ]
-                runs = [
-                    program.together(
-                        runner, numbers[group], t - lag, shared[tuner], held, t - average_lag
-                    )
-                    for program, runner, group, tuner, lag, average_lag, _, _ in self._cohorts
-                ]
-                return run_together(runs, [cohort.tuner for cohort in self._cohorts])
+                runs, tuners, drive = [], [], run_together
+                for program, runner, group, key, lag, average_lag, _, _, tuner in self._cohorts:
+                    values = numbers[group], t - lag, scalars[key], held, t - average_lag
+                    runs.append(program.together(runner, *values))
+                    tuners.append(tuner)
+                    drive = _quiet(run_together) if program.computes_on_arrays else drive
+                return drive(runs, tuners)
             except Unexplored as branch:
                 explore = branch.explore
             explore()  # out here, so that an error in a rule has a plain traceback
@@ -190,10 +208,10 @@ class Plan:
         norm = None
         for i, (_, _, (values, part)) in enumerate(writes):
             if values:
-                state.shared = state.shared | {self._cohorts[i].tuner: values}
+                state.scalars = state.scalars | {self._cohorts[i].scalars: values}
             norm = part if norm is None else math.hypot(norm, part)
         state.t += 1
-        state.held, state.report = 0, (settings, numbers, norm, state.shared)
+        state.held, state.report = 0, (settings, numbers, norm, state.scalars)
         if self._lasts_one_step:
             state.plan = None
 
@@ -225,4 +243,5 @@ class Plan:
             ) from None
 
 
+_quiet = cached(np.errstate(all="ignore"))  # kernels do not warn either
 _UPDATE = Mode.UPDATE  # looking up an enum's member is slow

@@ -91,17 +91,34 @@ class Several(Range):
     """A sequence, each of whose entries is in one range."""
 
     each: Range
-    length: int | None = None
 
     def read(self, name: str, value: Any) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple | range) and getattr(value, "ndim", None) != 1:
             raise TypeError(self.refusal(name, value))
-        if self.length not in (None, len(value)):
-            raise ValueError(self.refusal(name, value))
         return tuple(self.each.read(f"{name}[{i}]", entry) for i, entry in enumerate(value))
 
     def __str__(self) -> str:
-        return f"{self.length or 'any number of'} values, each {self.each}"
+        return f"a sequence, each entry {self.each}"
+
+
+@dataclass(frozen=True)
+class Tuple(Range):
+    """A few numbers, each with an interval of its own. Those in `optional` may be None."""
+
+    intervals: tuple[Interval, ...]
+    optional: tuple[int, ...] = ()
+
+    def read(self, name: str, value: Any) -> tuple[Any, ...]:
+        if not is_array(value) or len(value) != len(self.intervals):
+            raise TypeError(self.refusal(name, value))
+        return tuple(
+            None if entry is None and i in self.optional else allowed.read(f"{name}[{i}]", entry)
+            for i, (allowed, entry) in enumerate(zip(self.intervals, value, strict=True))
+        )
+
+    def __str__(self) -> str:
+        each = (f"{r}{' or None' * (i in self.optional)}" for i, r in enumerate(self.intervals))
+        return f"({'; '.join(each)})"
 
 
 def is_array(value: Any) -> bool:
@@ -174,6 +191,8 @@ class Instance(Range):
 
 
 Rate: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "[)")]
+NonNegative: TypeAlias = Rate
+Exponent: TypeAlias = Annotated[float | Schedule, Interval(0, 0.5, "[]")]
 Positive: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "()")]
 Epsilon: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "()", guards_division=True)]
 Decay: TypeAlias = Annotated[float | Schedule, Interval(0, 1, "[)")]

@@ -11,10 +11,11 @@ from array_api_compat import array_namespace
 
 from ._dtypes import precision
 from ._engine.program import Program
+from ._engine.standins import Element
 from ._engine.trace import Trace
 from ._fields import fields_of
-from ._math import shrink
-from ._policy import signature_of
+from ._math import Extent, shrink
+from ._policy import Policy, signature_of
 from ._settings import Form
 from ._typing import Array, cached
 
@@ -22,12 +23,10 @@ BAD_GRADIENT = "gradient"
 SQUARE_OVERFLOWS = "square"
 TUNER_OVERFLOWS = "tuner"
 
-PARAMETERS = "numbers, t, shared, held, averaged"
-"""A step's numbers; its count; the rule's whole-model values; how many gradients are already
-accumulated; and how many iterates the average will then hold."""
-
-OPTION_FIELDS = ("accumulated", "average", "remainder")
-"""The state that options keep beside the rule's."""
+PARAMETERS = "numbers, t, scalars, held, averaged"
+"""A step's numbers; the leaves' own count; the scalars of the rule's state, which for a rule that
+spans the model end with its one count; how many gradients are already accumulated; and how many
+iterates the average will then hold."""
 
 
 class Recipe(NamedTuple):
@@ -51,7 +50,7 @@ class Recipe(NamedTuple):
 
 
 def new_program(recipe: Recipe, after_projection: bool = False) -> Program:
-    """A step's results are the next `shared`, and the norm of its gradients or None."""
+    """A step's results are the next `scalars`, and the norm of its gradients or None."""
 
     def record(trace: Trace) -> None:
         step = _Step(recipe, trace)
@@ -70,7 +69,12 @@ class _Step:
         form = recipe.form
         numbers = {name: trace.python(f"numbers[{i}]") for i, name in enumerate(form.numbers)}
         arrays = {name: trace.load(name) for name in form.arrays}
-        self.policy: Any = SimpleNamespace(**dict(form.switches), **numbers, **arrays)
+        values = dict(form.switches) | numbers | arrays
+        for name in sorted(name for name in values if "." in name):
+            whole = name.partition(".")[0]
+            values[whole] = (*values.get(whole, ()), values[name])
+        self.policy: Any = SimpleNamespace(**values)
+        self.extents: dict[str, Extent] = {}
         self.looks = self.policy.nonfinite != "propagate"
         self.state: dict[str, Array] = {}
         self.stored_x = trace.load("x")
@@ -80,32 +84,36 @@ class _Step:
         trace, policy = self.trace, self.policy
         self._refuse_vanishing_guards()
         x = self._exact_x()
-        decays = bool(policy.weight_decay)
+        form = self.recipe.form
+        rule_decays = "weight_decay" in signature_of(form.policy_type).hyperparameters
+        decays = not rule_decays and bool(policy.weight_decay)
         adds_decay = decays and not policy.decoupled_weight_decay
 
         g, is_due = self._mean_gradient()
         g, norm = self._check_and_clip(x, g, adds_decay)
         if not is_due:
-            return trace.finish({}, self.state, (trace.python("shared"), norm))
+            return trace.finish({}, self.state, {}, (trace.python("scalars"), norm))
         if adds_decay:
             g = g + policy.weight_decay * x
-        step, shared = self._apply_rule(x, g)
+        step, state, scalars = self._apply_rule(form.policy_type, "", x, g)
         if decays and not adds_decay:
             step = shrink(step, x, policy.lr, policy.weight_decay)
-        if "lr_scale" in self.recipe.form.arrays or policy.lr_scale != 1:
-            step = policy.lr_scale * step
-        out = self._move(x, step)
+        step = self._scaled(step)
+        if form.wrapper_type:
+            step = self._apply_rule(form.wrapper_type, "wrapper_", x, step)[0]
+        out = self._move(x, step, state)
 
         for number in trace.tuned_scalars([out, *self.state.values()]) if self.looks else ():
             trace.require(abs(number) <= float(self.limits.max), TUNER_OVERFLOWS)
-        trace.finish({"out": out}, self.state, (shared, norm))
+        trace.finish({"out": out}, self.state, self.extents, (scalars, norm))
 
     def finish_projection(self) -> None:
         """What comes after the user's `project`, which has changed the results."""
         projected = self.trace.load("out")
-        self._average(projected)
+        if self.recipe.form.policy_type.offset_to_average is None:
+            self._average(projected)
         out = {"out": projected - self.stored_x} if self.recipe.gives_change else {}
-        self.trace.finish(out, self.state, ())
+        self.trace.finish(out, self.state, {}, ())
 
     def _refuse_vanishing_guards(self) -> None:
         smallest, form = float(self.limits.smallest_normal), self.recipe.form
@@ -127,7 +135,7 @@ class _Step:
     def _mean_gradient(self) -> tuple[Array, bool]:
         """The mean of the gradients since the last step, and whether a step is due."""
         trace, held = self.trace, self.trace.python("held")
-        terms = [trace.load_state("accumulated")] if held else []
+        terms: list[Array] = [trace.load_state("accumulated")] if held else []
         if "g" in dict(self.recipe.columns):
             terms.append(trace.load("g"))
         total = sum(terms[1:], terms[0])
@@ -164,32 +172,64 @@ class _Step:
             trace.require(bound <= math.sqrt(self.limits.max), SQUARE_OVERFLOWS)
         return g, norm
 
-    def _apply_rule(self, x: Array, g: Array) -> tuple[Array, Any]:
-        """Return the step and the next whole-model values, and note the state that changed."""
-        trace, policy_type = self.trace, self.recipe.form.policy_type
-        rule = signature_of(policy_type)
-        arrays = {name: trace.load_state(name) for name in rule.array_fields}
-        shared = {name: trace.python(f"shared[{i}]") for i, name in enumerate(rule.shared_defaults)}
-        settings = {name: getattr(self.policy, name) for name in rule.hyperparameters}
-        step, state = policy_type.rule(
-            x, g, rule.state_type(**arrays, **shared), trace.python("t"), **settings
+    def _apply_rule(
+        self, policy_type: type[Policy], prefix: str, x: Array, g: Array
+    ) -> tuple[Array, Any, Any]:
+        """Return the step, the next state and its scalars, and note the arrays that changed."""
+        trace, rule = self.trace, signature_of(policy_type)
+        stored = {name: trace.load_state(name, e) for name, e in rule.array_fields.items()}
+        t = trace.python("t")
+        starts = dict.fromkeys(rule.starts_at_x, x) if rule.starts_at_x and t == 1 else {}
+        if rule.spans_model:
+            t = trace.python("scalars[-1] + 1")
+        scalars = {
+            name: trace.python(f"scalars[{i}]") for i, name in enumerate(rule.scalar_defaults)
+        }
+        settings = {name: getattr(self.policy, prefix + name) for name in rule.hyperparameters}
+        result = policy_type.rule(
+            x, g, rule.state_type(**stored | starts, **scalars), t, **settings
         )
-        for name, before in arrays.items():
+        if (
+            not isinstance(result, tuple)
+            or len(result) != 2
+            or type(result[1]) is not rule.state_type
+        ):
+            raise TypeError(f"{rule.name} must return the step and a {rule.state_type.__name__}")
+        step, state = result
+
+        self.extents |= rule.array_fields
+        for name, before in stored.items():
             if (value := getattr(state, name)) is not before:
-                self.state[name] = value if value is x else self._flushed(value)
-        slots = "".join(f"{{{i}}}," for i in range(len(shared)))
-        return step, trace.python(f"({slots})", *(getattr(state, name) for name in shared))
+                is_flushed = value is not x and rule.array_fields[name] is Extent.ELEMENTS
+                self.state[name] = self._flushed(value) if is_flushed else value
+        values = [getattr(state, name) for name in scalars]
+        for value, default in zip(values, rule.scalar_defaults.values(), strict=True):
+            if self.looks and isinstance(default, float) and trace.is_tuned(value):
+                trace.require(abs(value) < math.inf, TUNER_OVERFLOWS)
+        values += [t] if rule.spans_model else []
+        slots = "".join(f"{{{i}}}," for i in range(len(values)))
+        return step, state, trace.python(f"({slots})", *values)
 
     def _flushed(self, value: Array) -> Array:
         """A decaying subnormal number never reaches zero, and slows some processors for good."""
+        if not isinstance(value, Element):
+            return value
         return self.xp.where(abs(value) < self.limits.smallest_normal, 0.0, value)
 
-    def _move(self, x: Array, step: Array) -> Array:
+    def _scaled(self, change: Array) -> Array:
+        scale = self.policy.lr_scale
+        return scale * change if "lr_scale" in self.recipe.form.arrays or scale != 1 else change
+
+    def _move(self, x: Array, step: Array, state: Any) -> Array:
         """Take the step within the bounds, and return what the caller is given."""
         xp, policy, recipe = self.xp, self.policy, self.recipe
         free = x + step
         new = self._within(free, policy.low, policy.high)
-        if not policy.project:
+        if offset := recipe.form.policy_type.offset_to_average:
+            own = new + self._scaled(offset(state, policy))
+            self.state["average"] = own = self._within(own, policy.low, policy.high)
+            self._average(own)
+        elif not policy.project:
             self._average(new)
         if recipe.stored != recipe.dtype:
             rounded = self._round(new)
@@ -207,7 +247,8 @@ class _Step:
     def _average(self, iterate: Array) -> None:
         if (decay := self.policy.average) is None:
             return
-        count, average = self.trace.python("averaged"), self.trace.load_state("average")
+        count = self.trace.python("averaged")
+        average: Array = self.trace.load_state("average")
         weight = 1 / count if isinstance(decay, str) else (1 - decay) / (1 - decay**count)
         self.state["average"] = self._flushed(average + weight * (iterate - average))
 

@@ -1,7 +1,7 @@
 """A policy resolved for stepping: its groups, each split into a form and changing values."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any, NamedTuple
@@ -9,76 +9,114 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._fields import fields_of
-from ._policy import Policy, group_policy, signature_of
-from ._ranges import Bounds, Interval, Range, is_array
+from ._math import Extent
+from ._outside import watcher_of
+from ._policy import Policy, group_policy, signature_of, unwrapped
+from ._ranges import Bounds, Interval, Range, Tuple, is_array
 
 
 class Form(NamedTuple):
     """The part of a policy that shapes a recorded step. Its values may change freely."""
 
     policy_type: type[Policy]
+    wrapper_type: type[Policy] | None
     switches: tuple[tuple[str, Any], ...]
     numbers: tuple[str, ...]
-    """The names of the numbers that each step is given. The rate comes first."""
+    """The names of the numbers that each step is given. The rate comes first.
+
+    "etas.0" is an entry of a tuple, and a wrapper's fields begin with "wrapper_".
+    """
     arrays: tuple[str, ...]
+    revisions: tuple[int, ...]
+    """Of what users' rules read from outside their arguments."""
 
 
 class Group:
     """The settings of the leaves that one pattern takes or, with no pattern, of all others."""
 
-    def __init__(self, outer: Policy, pattern: str | None) -> None:
-        policy = outer if pattern is None else group_policy(outer, pattern)
+    def __init__(self, given: Policy, pattern: str | None) -> None:
+        outer, wrapper = unwrapped(given)
+        policy, own_wrapper = (outer, None) if pattern is None else group_policy(outer, pattern)
+        wrapper = own_wrapper or wrapper
         entry = {} if pattern is None else (outer.groups or {})[pattern]
         inherits = isinstance(entry, dict)
         self.pattern, self.project = pattern, policy.project
         self.frozen = inherits and bool(entry.get("frozen"))
-        self.averages = policy.average is not None
+        self.averages = policy.average is not None or type(policy).offset_to_average is not None
         self.is_bounded = any(limit is not None for limit in policy.bounds or ())
         self.inherits_rate = inherits and "lr" not in entry
         self.rule = signature_of(policy.__class__)
         self.tuner = self.rule.name if inherits else f"{pattern}:{self.rule.name}"
-        """Groups with the same tuner pool their sums, and share the rule's whole-model values."""
+        """Groups with the same tuner pool their sums."""
+        self.rule_name, self.fields = self.rule.name, self.rule.array_fields
+        if wrapper:
+            around = signature_of(wrapper.__class__)
+            self.rule_name = f"{around.name}({self.rule.name})"
+            self.fields = self.fields | around.array_fields
+        self.extents = {k: e for k, e in self.fields.items() if e is not Extent.ELEMENTS}
+        self.watchers = [w for p in (policy, wrapper) if p and (w := watcher_of(type(p).rule))]
 
         switches: dict[str, Any] = {"project": policy.project is not None}
         numbers: dict[str, Any] = {}
         self.arrays: dict[str, Any] = {}
         self.varying: list[tuple[int, str, Range, Any]] = []
-        for name, allowed, given in sorted(_entries(policy), key=lambda each: each[0] != "lr"):
-            if given is None or isinstance(given, str) or not isinstance(allowed, Interval):
-                switches[name] = None if given is None else allowed.read(name, given)
-            elif is_array(given):
-                self.arrays[name] = given
-            elif isinstance(given, float | int | np.generic):
-                numbers[name] = allowed.read(name, given)
+        for name, allowed, value in sorted(_entries(policy, wrapper), key=lambda e: e[0] != "lr"):
+            if value is None or isinstance(value, str) or not isinstance(allowed, Interval):
+                switches[name] = None if value is None else allowed.read(name, value)
+            elif is_array(value):
+                self.arrays[name] = value
+            elif isinstance(value, float | int | np.generic):
+                numbers[name] = allowed.read(name, value)
             else:  # a schedule, or a 0-d array that may be changed in place
-                self.varying.append((len(numbers), name, allowed, given))
+                self.varying.append((len(numbers), name, allowed, value))
                 numbers[name] = None
         self.numbers = list(numbers.values())
-        self.form = Form(type(policy), tuple(switches.items()), tuple(numbers), tuple(self.arrays))
+        self.form = Form(
+            type(policy),
+            type(wrapper) if wrapper else None,
+            tuple(switches.items()),
+            tuple(numbers),
+            tuple(self.arrays),
+            tuple(watcher.revision() for watcher in self.watchers),
+        )
 
 
-def _entries(policy: Policy) -> list[tuple[str, Range, Any]]:
-    """The fields that a recorded step reads, with `bounds` as `low` and `high`."""
-    low, high = policy.bounds or (None, None)
-    return [("low", Bounds.LOW, low), ("high", Bounds.HIGH, high)] + [
-        (name, field.range, getattr(policy, name))
-        for name, field in fields_of(policy.__class__).items()
-        if name not in ("bounds", "project", "groups")
-    ]
+def _entries(policy: Policy, wrapper: Policy | None) -> Iterator[tuple[str, Range, Any]]:
+    """The values that a recorded step reads, with `bounds` as `low` and `high`."""
+    yield from zip(
+        ("low", "high"), (Bounds.LOW, Bounds.HIGH), policy.bounds or (None, None), strict=True
+    )
+    for name, field in fields_of(policy.__class__).items():
+        if isinstance(field.range, Tuple):
+            pairs = zip(field.range.intervals, getattr(policy, name), strict=True)
+            yield from ((f"{name}.{i}", *pair) for i, pair in enumerate(pairs))
+        elif name not in ("bounds", "project", "groups"):
+            yield name, field.range, getattr(policy, name)
+    for name in signature_of(wrapper.__class__).hyperparameters if wrapper else ():
+        yield f"wrapper_{name}", fields_of(wrapper.__class__)[name].range, getattr(wrapper, name)
 
 
 class Settings:
     """All of a policy's groups. The first takes the leaves that no pattern matches."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.groups = [Group(policy, pattern) for pattern in (None, *(policy.groups or ()))]
+    def __init__(self, given: Policy) -> None:
+        policy = unwrapped(given)[0]
+        self.groups = [Group(given, pattern) for pattern in (None, *(policy.groups or ()))]
         self.key = [(group.pattern, group.frozen, group.tuner, group.form) for group in self.groups]
         self.numbers = [group.numbers for group in self.groups]
         self.accumulate, self.nonfinite = int(policy.accumulate), policy.nonfinite
         self.has_schedules = any(group.varying for group in self.groups)
-        self.views = _live_views(policy)
-        self.contents = [*chain(*self.views)]
+        self._views = _live_views(given)
+        self._contents = [*chain(*self._views)]
+        self._revisions = {w: w.revision() for group in self.groups for w in group.watchers}
+        self.may_go_stale = bool(self._views or self._revisions)
         self._rate = fields_of(policy.__class__)["lr"].range
+
+    def is_stale(self) -> bool:
+        now = [*chain(*self._views)]
+        if len(now) != len(self._contents) or any(map(operator.is_not, now, self._contents)):
+            return True
+        return any(watcher.revision() != seen for watcher, seen in self._revisions.items())
 
     def at(self, steps_taken: int, lr: float | None) -> list[list[float]]:
         """Each group's numbers for one step, with schedules called and `lr` overriding the rate."""
@@ -120,7 +158,7 @@ def _matches(path: str, pattern: str | None) -> bool:
 def _live_views(policy: Policy) -> list[Collection[Any]]:
     """Views of all that can change inside a policy's fields without an assignment to one."""
     views: list[Collection[Any]] = []
-    pending: list[Any] = [policy.groups, policy.bounds]
+    pending = list(policy.get_params(deep=False).values())
     for value in pending:
         if isinstance(value, Policy | dict):
             entries = value if isinstance(value, dict) else vars(value)
@@ -133,11 +171,9 @@ def _live_views(policy: Policy) -> list[Collection[Any]]:
 
 def settings_of(policy: Policy) -> Settings:
     settings: Settings | None = policy._settings
-    if settings and settings.views:
-        now = [*chain(*settings.views)]
-        if len(now) != len(settings.contents) or any(map(operator.is_not, now, settings.contents)):
-            policy.set_params(**policy.get_params(deep=False))  # checks the edit
-            settings = None
+    if settings and settings.is_stale():
+        policy.set_params(**policy.get_params(deep=False))  # checks the edit
+        settings = None
     if settings is None:
         settings = vars(policy)["_settings"] = Settings(policy)
     return settings

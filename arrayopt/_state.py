@@ -12,9 +12,13 @@ from ._dtypes import state_dtype
 from ._engine.backend import Backend, Leaf, Store
 from ._errors import leaf_name
 from ._libraries import NUMPY, library_of, to_numpy
+from ._math import Extent
+from ._policy import RuleSignature
 from ._typing import Array, Tree
 
 RUN_KEY = "__run__"
+LEAF_KEY = "leaf "
+"""Begins a key of scalars that belong to some leaves, and not to a tuner."""
 
 
 class Record(NamedTuple):
@@ -30,6 +34,8 @@ class Record(NamedTuple):
     """None while the leaf rests. Otherwise its count rises with the run's."""
     unaveraged: int | None = None
     """Its own count when averaging began."""
+    scalars: str = ""
+    """The key of its rule's scalars in `State.scalars`."""
 
     def count_at(self, t: int) -> int:
         return self.steps if self.since is None else self.steps + t - self.since
@@ -48,7 +54,7 @@ class State:
     """
 
     # The dicts are replaced and never changed, so that a successor can share them.
-    __slots__ = ("held", "loose", "plan", "records", "report", "shared", "skipped", "stores", "t")
+    __slots__ = ("held", "loose", "plan", "records", "report", "scalars", "skipped", "stores", "t")
 
     def __init__(self) -> None:
         self.t = self.skipped = 0
@@ -58,8 +64,8 @@ class State:
         self.stores: list[Store] = []
         self.loose: dict[str, dict[str, Array]] = {}
         """Arrays that were loaded or edited. They take the place of a store's at the next step."""
-        self.shared: dict[str, Any] = {}
-        """Each tuner's whole-model values: a tuple, or a dict of plain values once loaded."""
+        self.scalars: dict[str, Any] = {}
+        """The Python values of rules' states: each entry a tuple, or a plain list once loaded."""
         self.report: Any = {}
         """The last step's statistics, or what `stats` needs to make them."""
         self.plan: Any = None
@@ -68,7 +74,7 @@ class State:
         """A state that shares these arrays until a step replaces them."""
         new = State.__new__(State)
         new.t, new.skipped, new.held, new.plan = self.t, self.skipped, self.held, self.plan
-        new.records, new.loose, new.shared = self.records, self.loose, self.shared
+        new.records, new.loose, new.scalars = self.records, self.loose, self.scalars
         new.report, new.stores = self.report, [store.successor() for store in self.stores]
         return new
 
@@ -80,12 +86,12 @@ class State:
         """The last step's `lr`, its `grad_norm` if computed, and what a self-tuning rule chose."""
         if isinstance(self.report, dict):
             return self.report.copy()
-        settings, numbers, norm, shared = self.report
+        settings, numbers, norm, scalars = self.report
         stats = {"lr": numbers[0][0]} | ({} if norm is None else {"grad_norm": norm})
         for group in settings.groups:
-            if isinstance(values := shared.get(group.tuner), tuple):
+            if group.rule.spans_model and isinstance(values := scalars.get(group.tuner), tuple):
                 prefix = "" if group.tuner == group.rule.name else f"{group.pattern}:"
-                named = dict(zip(group.rule.shared_defaults, values, strict=True))
+                named = dict(zip(group.rule.scalar_defaults, values, strict=False))
                 stats |= {prefix + k: v for k, v in group.form.policy_type.tuned(named).items()}
         return stats
 
@@ -104,26 +110,35 @@ class State:
     # Editing.
 
     def set_count(self, t: int) -> None:
-        """A leaf that has missed steps keeps its own count; the others follow `t`."""
-        records = {}
+        """Counts that have missed no step follow `t`. The others, and those at 0, stay."""
+        records, scalars = {}, self.scalars.copy()
+        for key, values in self.scalars.items():
+            if not key.startswith(LEAF_KEY) and values[-1] == self.t > 0:
+                scalars[key] = type(values)([*values[:-1], t])
         for path, record in self.records.items():
             steps = record.count_at(self.t)
-            shift = t - self.t if steps == self.t else 0
+            shift = t - self.t if steps == self.t > 0 else 0
             records[path] = record._replace(
                 steps=steps + shift,
                 since=None if record.since is None else t,
                 unaveraged=None if record.unaveraged is None else record.unaveraged + shift,
             )
-        self.t, self.records, self.plan = t, records, None
+        self.t, self.records, self.scalars, self.plan = t, records, scalars, None
 
     def forget(self, path: str) -> None:
         self._record(path)
         self._replace(path, Record(), {})
 
-    def map_arrays(self, path: str, function: Callable[[Array], Array]) -> None:
-        record, arrays = self._record(path), {}
-        shape = None
-        for name, old in self.array_finder()(path).items():
+    def map_arrays(
+        self, path: str, function: Callable[[Array], Array], extents: Mapping[str, Extent]
+    ) -> None:
+        record, shape = self._record(path), None
+        arrays = self.array_finder()(path).copy()
+        for name, old in arrays.items():
+            if extents.get(name) is Extent.ANY:
+                raise ValueError(f"the state's {name!r} is not kept for each element; use reset")
+            if name in extents:
+                continue
             library, label = library_of(old) or NUMPY, f"the new {name}"
             dtype = state_dtype(str(record.dtype))
             leaf = Leaf(path, (), dtype, "C", library.device(old))
@@ -167,7 +182,9 @@ class State:
         for path in (path for path, record in known.items() if record.dtype):
             raise ValueError(f"{leaf_name(path)} is missing, but has state{advice}")
 
-    def stores_for(self, backend: Backend, blocks: Sequence[Sequence[Leaf]]) -> list[Store]:
+    def stores_for(
+        self, backend: Backend, blocks: Mapping[tuple[Leaf, ...], Mapping[str, Extent]]
+    ) -> list[Store]:
         """This state's arrays, laid out in these blocks. Only blocks that differ are copied."""
         reusable = {
             store.leaves: store
@@ -176,11 +193,13 @@ class State:
             and not any(leaf.path in self.loose for leaf in store.leaves)
         }
         find, stores = self.array_finder(), []
-        for block in map(tuple, blocks):
-            stores.append(reusable.get(block) or backend.store(block))
-            for i, leaf in enumerate(block) if self.records and block not in reusable else ():
-                for name, array in find(leaf.path).items():
-                    stores[-1].write(name, i, array)
+        for block, extents in blocks.items():
+            if block in reusable and reusable[block].extents == extents:
+                stores.append(reusable[block])
+                continue
+            stores.append(backend.store(block, extents))
+            for i, leaf in enumerate(block) if self.records else ():
+                stores[-1].take(i, find(leaf.path))
         return stores
 
     # As plain data, which is the form that `state_dict`, pickles and checkpoints share.
@@ -202,7 +221,7 @@ class State:
                 path: record._asdict() | {"fields": sorted(arrays[path])}
                 for path, record in self.records.items()
             },
-            "shared": _plain(self.shared),
+            "scalars": _plain(self.scalars),
         }
         return arrays | {RUN_KEY: run}
 
@@ -210,7 +229,7 @@ class State:
         State.__init__(self)
         run = saved[RUN_KEY]
         self.t, self.skipped, self.held = run["t"], run["skipped"], run["held"]
-        self.report, self.shared = dict(run["stats"]), _plain(run["shared"])
+        self.report, self.scalars = dict(run["stats"]), _plain(run["scalars"])
         for path, entry in run["leaves"].items():
             shape = None if entry["shape"] is None else tuple(entry["shape"])
             self.records[path] = Record(shape, *(entry[name] for name in Record._fields[1:]))
@@ -241,11 +260,13 @@ def revived(value: Any, like: Any) -> Any:
     return value
 
 
-def shared_values(state: State, tuner: str, defaults: Mapping[str, Any]) -> tuple[Any, ...]:
-    values = state.shared.get(tuner, tuple(defaults.values()))
+def scalars_of(state: State, key: str, rule: RuleSignature) -> tuple[Any, ...]:
+    """The values under `key` as the rule's own types, or those that it starts with."""
+    defaults = (*rule.scalar_defaults.values(), *[0] * rule.spans_model)
+    values = state.scalars.get(key, defaults)
     if isinstance(values, tuple):
         return values
-    return tuple(revived(*each) for each in zip(values, defaults.values(), strict=True))
+    return tuple(revived(*each) for each in zip(values, defaults, strict=True))
 
 
 class LeafStates(Mapping[str, Any]):

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ._dtypes import PARAMETER_DTYPES, dtype_name, state_dtype
+from ._dtypes import PARAMETER_DTYPES, dtype_name, precision, state_dtype
 from ._errors import leaf_name
+from ._math import Extent
+from ._policy import OPTION_FIELDS
 from ._ranges import Integers
-from ._recipe import OPTION_FIELDS
-from ._settings import Settings
-from ._state import RUN_KEY, Record, State, shared_values
+from ._settings import Group, Settings
+from ._state import RUN_KEY, Record, State, scalars_of
 
 
 def checked_state(saved: Mapping[str, Any], settings: Settings, current: State) -> State:
@@ -17,8 +18,12 @@ def checked_state(saved: Mapping[str, Any], settings: Settings, current: State) 
     try:
         state.__setstate__(saved)
         _check_counts(state)
-        for group in settings.groups:
-            shared_values(state, group.tuner, group.rule.shared_defaults)
+        for path, record in state.records.items():
+            group = settings.groups[settings.group_of(path)]
+            if record.rule == group.rule_name:
+                if record.scalars not in state.scalars:
+                    raise KeyError(record.scalars)
+                scalars_of(state, record.scalars, group.rule)
         if extra := saved.keys() - state.records.keys() - {RUN_KEY}:
             raise ValueError(f"it has no record of {min(extra)!r}")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -27,11 +32,8 @@ def checked_state(saved: Mapping[str, Any], settings: Settings, current: State) 
 
     for path, record in state.records.items():
         group = settings.groups[settings.group_of(path)]
-        rule = group.rule
-        record.check_rule(path, rule.name, state.t)
-        if rule.shared_defaults and record.count_at(state.t) and group.tuner not in state.shared:
-            raise ValueError(f"the saved state has no whole-model values for {group.tuner!r}")
-        _check_arrays(path, record, state.loose[path], (*rule.array_fields, *OPTION_FIELDS))
+        record.check_rule(path, group.rule_name, state.t)
+        _check_arrays(path, record, state.loose[path], group)
     if state.records and current.records:
         _check_same_model(state.records, current.records)
     return state
@@ -46,16 +48,17 @@ def _check_counts(state: State) -> None:
             Integers(0).read("a leaf's count of averaged steps", count - record.unaveraged)
 
 
-def _check_arrays(
-    path: str, record: Record, arrays: dict[str, Any], known: tuple[str, ...]
-) -> None:
+def _check_arrays(path: str, record: Record, arrays: dict[str, Any], group: Group) -> None:
     name = leaf_name(path, "state")
     if record.dtype not in (None, *PARAMETER_DTYPES):
         raise ValueError(f"{name} is for dtype {record.dtype!r}")
     for field, array in arrays.items():
-        if field not in known:
+        if field not in (*group.fields, *OPTION_FIELDS):
             raise ValueError(f"{name} has a field {field!r}, which its rule does not")
         expected = record.shape, state_dtype(str(record.dtype))
+        if field in group.extents:
+            shape = () if group.extents[field] is Extent.ONE else array.shape
+            expected = shape, precision(str(record.dtype))
         if (array.shape, dtype_name(array)) != expected:
             raise ValueError(
                 f"{name}.{field} has shape {array.shape} and dtype {array.dtype}, but must have "

@@ -22,7 +22,7 @@ def take_step(
 ) -> Tree:
     """Advance `state`, and return the tree that `mode` asks for."""
     settings = policy._settings
-    if settings is None or settings.views:
+    if settings is None or settings.may_go_stale:
         settings = settings_of(policy)
     # Schedules are user code, so they run before any address is read.
     varies = settings.has_schedules or lr is not None

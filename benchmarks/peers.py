@@ -1,6 +1,8 @@
 """The same step in JAX and torch. Each contender owns its parameters."""
 
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +17,32 @@ OPTAX = {"Adadelta": lambda: optax.adadelta(1.0), "Adam": lambda: optax.adam(1e-
 MOST_ARRAYS_TO_COMPILE = 20  # torch.compile takes minutes on more
 
 
-def jax_jit(rule: str, xs: Arrays, gs: Arrays, donate: bool = True, wait: bool = True) -> Step:
-    """optax where it has the rule, and the formula otherwise."""
-    params, grads = [jnp.array(x) for x in xs], [jnp.array(g) for g in gs]
-    if rule in OPTAX:
-        transform = OPTAX[rule]()
-        held = [params, transform.init(params)]
+def from_optax(transform: Any, xs: Arrays) -> tuple[Callable[..., Any], Arrays, Any]:
+    def pure(params: Arrays, state: Any, grads: Arrays) -> tuple[Arrays, Any]:
+        updates, state = transform.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
 
-        def pure(params: Arrays, state: Arrays, grads: Arrays) -> tuple[Arrays, Arrays]:
-            updates, state = transform.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
-    else:
-        step, fields = FORMULAS[rule]
-        held = [params, [tuple(jnp.zeros_like(x) for _ in range(fields)) for x in params]]
+    params = [jnp.array(x) for x in xs]
+    return pure, params, jax.tree.map(jnp.array, transform.init(params))  # copies can be donated
 
-        def pure(params: Arrays, state: Arrays, grads: Arrays) -> tuple[Arrays, Arrays]:
-            return step(jnp, params, grads, state)
 
+def from_formula(rule: str, xs: Arrays) -> tuple[Callable[..., Any], Arrays, Any]:
+    step, fields = FORMULAS[rule]
+    params = [jnp.array(x) for x in xs]
+    state = [tuple(jnp.zeros_like(x) for _ in range(fields)) for x in params]
+    return lambda params, state, grads: step(jnp, params, grads, state), params, state
+
+
+def jitted(
+    pure: Callable[..., Any],
+    params: Arrays,
+    state: Any,
+    gs: Arrays,
+    donate: bool = True,
+    wait: bool = True,
+) -> Step:
     compiled = jax.jit(pure, donate_argnums=(0, 1) if donate else ())
+    held, grads = [params, state], [jnp.array(g) for g in gs]
 
     def run() -> None:
         held[:] = compiled(*held, grads)
@@ -40,6 +50,12 @@ def jax_jit(rule: str, xs: Arrays, gs: Arrays, donate: bool = True, wait: bool =
             held[0][-1].block_until_ready()
 
     return run
+
+
+def jax_jit(rule: str, xs: Arrays, gs: Arrays, donate: bool = True, wait: bool = True) -> Step:
+    """optax where it has the rule, and the formula otherwise."""
+    parts = from_optax(OPTAX[rule](), xs) if rule in OPTAX else from_formula(rule, xs)
+    return jitted(*parts, gs, donate, wait)
 
 
 def tensors(xs: Arrays, gs: Arrays, device: str = "cpu") -> Arrays:

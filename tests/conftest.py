@@ -2,7 +2,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from . import cuda_emulation
-from .ways import CUDA_WAYS, VIEW_WAYS, WAYS
+from .policies import REPRESENTATIVES, name_of
+from .ways import CUDA_WAYS, FUSED, VIEW_WAYS, WAYS
 
 settings.register_profile(
     "seeded",
@@ -31,6 +32,25 @@ def view_way(request):
 def cuda_way(request):
     """The CUDA back end, emulated or on a GPU."""
     return request.param
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every rule crossed with every way would take half an hour, and repeat the same engine code.
+
+    So unless a test is on a GPU, a rule that is not a representative
+    takes only the fused NumPy way.
+    """
+
+    def is_kept(item):
+        params = getattr(item, "callspec", None) and item.callspec.params
+        if not params or not {"way", "make"} <= params.keys() or params["way"] == FUSED:
+            return True
+        if item.get_closest_marker("gpu"):
+            return True
+        return name_of(params["make"]) in REPRESENTATIVES
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+    items[:] = filter(is_kept, items)
 
 
 def pytest_runtest_setup(item):

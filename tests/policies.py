@@ -1,58 +1,62 @@
-"""The table of policies, and Hypothesis strategies that read their fields' annotations."""
+"""The table of policies, and a Hypothesis strategy that varies their fields."""
 
+import functools
 import inspect
 
 import numpy as np
 import pytest
-from hypothesis import assume
 from hypothesis import strategies as st
 
 import arrayopt as ao
-from arrayopt._fields import fields_of
-from arrayopt._ranges import Choice, Integers
+from arrayopt._policy import signature_of
+from arrayopt.testing import vary
 
-POLICIES = [
-    getattr(ao, name) for name in ao.rules.__all__ if inspect.isclass(getattr(ao.rules, name))
-]
-every_policy = pytest.mark.parametrize("policy_type", POLICIES, ids=lambda cls: cls.__name__)
+REQUIRED = {
+    "DemonSGD": {"total_steps": 50},
+    "DemonAdam": {"total_steps": 50},
+    "Lookahead": {"policy": ao.Adam(lr=0.01)},
+}
+MAKERS = {
+    name: functools.partial(getattr(ao, name), **REQUIRED.get(name, {}))
+    for name in ao.rules.__all__
+    if inspect.isclass(getattr(ao, name, None))
+}
+"""For each policy, a function that makes it from any settings."""
+
+POLICIES = [make for name, make in MAKERS.items() if name not in ("Muon", "Lookahead")]
+"""Muon takes only matrices, and Lookahead has no rate; test_catalogue.py has their versions."""
+PER_ARRAY_RULES = {"LAMB", "LARS", "NovoGrad", "Adafactor", "Muon"}
+REPRESENTATIVES = {"Adadelta", "Padam", "YellowFin", "NovoGrad", "Adafactor"}
+"""Between them they use all of the engine. See conftest.py."""
+
+
+def name_of(make):
+    return make.func.__name__
+
+
+every_policy = pytest.mark.parametrize("make", POLICIES, ids=name_of)
+all_policies = pytest.mark.parametrize("make", MAKERS.values(), ids=name_of)
 both_floats = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
-def rule_fields(policy_type):
-    parameters = inspect.signature(policy_type.rule).parameters.values()
-    return [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+def owns_decay(policy):
+    return "weight_decay" in signature_of(type(policy)).hyperparameters
 
 
 def call_rule(policy, x, g, state, t):
-    """The bare update function, with the policy's settings."""
-    settings = {name: getattr(policy, name) for name in rule_fields(type(policy))}
-    return policy.rule(x, g, state, t, **settings)
+    """The bare update function, with the policy's settings, and its decay where that belongs."""
+    settings = {name: getattr(policy, name) for name in signature_of(type(policy)).hyperparameters}
+    if owns_decay(policy) or not policy.weight_decay:
+        return policy.rule(x, g, state, t, **settings)
+    if not policy.decoupled_weight_decay:
+        return policy.rule(x, g + policy.weight_decay * x, state, t, **settings)
+    step, state = policy.rule(x, g, state, t, **settings)
+    return step - float(policy.lr) * policy.weight_decay * x, state
 
 
-def values(field):
-    allowed = field.range
-    if isinstance(allowed, Choice):
-        return st.sampled_from(allowed.options)
-    if isinstance(allowed, Integers):
-        return st.integers(allowed.low, allowed.low + 4)
-    low, high = max(allowed.low, 1e-8), min(allowed.high, 1) * 0.99
-    ends = [
-        end
-        for end, bracket in zip((allowed.low, allowed.high), allowed.ends, strict=True)
-        if bracket in "[]" and np.isfinite(end)
-    ]
-    return st.floats(low, high) | st.sampled_from([field.default, *ends])
-
-
-@st.composite
-def policies(draw, policy_type, options=()):
+def policies(make, options=()):
     """A policy with its rule's own fields, and any of `options`, anywhere in their ranges."""
-    fields = fields_of(policy_type)
-    chosen = {name: draw(values(fields[name])) for name in (*rule_fields(policy_type), *options)}
-    try:
-        return policy_type(**{"weight_decay": 0.0} | chosen)
-    except ValueError:  # the fields do not fit together
-        assume(False)
+    return st.randoms(use_true_random=False).map(lambda source: vary(make(), source, options))
 
 
 def random_run(seed, shapes, steps, dtype="float64"):

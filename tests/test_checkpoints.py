@@ -31,8 +31,8 @@ def file(tmp_path):
 
 
 @every_policy
-def test_a_resumed_run_is_the_straight_one(way, policy_type, tmp_path):
-    policy = policy_type(lr=ao.schedules.Warmup(ao.schedules.Cosine(policy_type().lr, 30), 3))
+def test_a_resumed_run_is_the_straight_one(way, make, tmp_path):
+    policy = make(lr=ao.schedules.Warmup(ao.schedules.Cosine(make().lr, 30), 3))
     x, grads = random_run(0, [(5,), (2, 2)], 24, "f4")
     straight, opt, live = way.optimizer(policy), way.optimizer(policy), way.arrays(x)
     if way.library == "jax.numpy":

@@ -11,7 +11,7 @@ import arrayopt as ao
 from arrayopt._engine.cuda import backend, source
 
 from . import cuda_emulation
-from .policies import both_floats, every_policy, random_run
+from .policies import all_policies, both_floats, random_run
 from .test_engine import RULE_OPERATIONS, operation_probe
 from .test_reference import assert_follows, every_case
 from .ways import EMULATED, FUSED, assert_close, assert_same
@@ -45,10 +45,10 @@ def nvrtc():
     return ptx
 
 
-@every_policy
+@all_policies
 @both_floats
-def test_every_policy_compiles_for_sm_90(nvrtc, policy_type, dtype):
-    ptx = nvrtc(ao.explain(policy_type(clip_norm=1.0, weight_decay=0.1), dtype, "cuda"))
+def test_every_policy_compiles_for_sm_90(nvrtc, make, dtype):
+    ptx = nvrtc(ao.explain(make(clip_norm=1.0, weight_decay=0.1), dtype, "cuda"))
     assert ptx.count(".entry") >= 2
     assert {"float32": ".v4.", "float64": ".v2."}[dtype] in ptx  # wide loads
 
@@ -139,6 +139,18 @@ def test_a_step_waits_only_for_sums(cupy, policy, waits):
         assert all(size <= 8 for kind, size in cupy.events if kind == "wait")
     kinds = [kind for kind, _ in cupy.events]
     assert kinds == (["launch", "wait"] * waits + ["launch"]) * 2
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", [ao.LAMB, ao.NovoGrad, ao.Adafactor, ao.Muon])
+def test_norms_and_matrix_work_stay_on_the_device(cupy, rule):
+    x, grads = random_run(0, [(40, 90), (0, 3), (3, 2)], 3)
+    run = EMULATED.start(rule(nonfinite="propagate"), x)
+    for g in EMULATED.arrays(grads):
+        cupy.events.clear()
+        run.step_live(g)
+        assert "wait" not in dict(cupy.events)
+    assert_close(run.params, FUSED.trajectory(rule(), x, grads)[-1])
 
 
 @pytest.mark.emulated

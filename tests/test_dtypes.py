@@ -21,9 +21,9 @@ def test_a_complex_number_is_two_parameters(way):
 
 @every_policy
 @pytest.mark.parametrize(("dtype", "rtol"), [("float32", 1e-5), ("float64", 1e-11)])
-def test_complex_equals_pairs_of_reals(way, policy_type, dtype, rtol):
+def test_complex_equals_pairs_of_reals(way, make, dtype, rtol):
     def policy(scale):
-        return policy_type(clip_value=1, clip_norm=2, weight_decay=0.1, lr_scale=scale, average=0.9)
+        return make(clip_value=1, clip_norm=2, weight_decay=0.1, lr_scale=scale, average=0.9)
 
     x, grads = random_run(0, [(7, 3, 2), (3, 2)], 5, dtype)
     scale = np.array([1, 0, 0.5])
@@ -33,7 +33,8 @@ def test_complex_equals_pairs_of_reals(way, policy_type, dtype, rtol):
         result = run.step(list(map(as_complex, g)))
         assert_close(result, list(map(as_complex, real.step(g))), rtol)
     assert_close(run.averaged(), list(map(as_complex, real.averaged())), rtol)
-    assert {a.dtype for a in (*result, *run.state("0").values())} == {as_complex(x[0]).dtype}
+    shaped = [a for a in (*result, *run.state("0").values()) if a.shape == (7, 3)]
+    assert {a.dtype for a in shaped} == {as_complex(x[0]).dtype}
 
 
 def test_a_complex_leaf_takes_real_and_wider_gradients(way):
@@ -57,12 +58,13 @@ def test_a_nan_in_an_imaginary_part_is_found(way):
 
 @every_policy
 @pytest.mark.parametrize("dtype", ["float16", "complex64"])
-def test_bare_functions_take_these_dtypes(policy_type, dtype):
-    policy, x = policy_type(weight_decay=0), np.zeros(3, dtype)
+def test_bare_functions_take_these_dtypes(make, dtype):
+    policy, x = make(weight_decay=0), np.zeros(3, dtype)
     g = np.array([0, 2**-10, 3], dtype) * (1 if dtype == "float16" else 1 - 2j)
     step, state = call_rule(policy, x, g, policy.init_state(x), 1)
     assert_same(x + step, FUSED.start(policy, x).step(g))
-    assert state[0].dtype == np.result_type(dtype, "f4")
+    arrays = [a for a in state if isinstance(a, np.ndarray | np.generic)]
+    assert {a.real.dtype.name for a in arrays} <= {"float32"}
 
 
 def test_float16_does_not_lose_eps_or_decays(way):
@@ -90,9 +92,9 @@ def test_small_steps_add_up_through_compute_step(dtype):
 
 @every_policy
 @sixteen_bits
-def test_16_bits_are_a_float32_run_rounded(way, policy_type, dtype):
+def test_16_bits_are_a_float32_run_rounded(way, make, dtype):
     way.skip_without_16_bits()
-    policy = policy_type(weight_decay=0.1, bounds=(-1, 1))
+    policy = make(weight_decay=0.1, bounds=(-1, 1))
     [x], grads = random_run(0, [(37,)], 6, dtype)
     run, wide = way.start(policy, x), way.start(policy, x.astype("f4"))
     for [g] in grads:
@@ -128,7 +130,7 @@ def test_the_remainder_does_not_outlive_an_edit():
 
 
 @every_policy
-def test_every_dtype_in_one_model(way, policy_type):
+def test_every_dtype_in_one_model(way, make):
     way.skip_without_16_bits()
     dtypes = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
@@ -137,9 +139,10 @@ def test_every_dtype_in_one_model(way, policy_type):
 
     # Multiples of 1/8, which every dtype holds exactly.
     x, *grads = np.random.default_rng(0).integers(-16, 16, (6, len(dtypes), 5)) / 8
-    policy = policy_type(clip_norm=3)
+    policy = make(clip_norm=3)
     result = way.trajectory(policy, model(x), map(model, grads))[-1]
-    expected = model(FUSED.trajectory(policy, x, grads)[-1])
+    wide = [[a.astype(np.result_type(a.dtype, "f8")) for a in model(each)] for each in (x, *grads)]
+    expected = model(FUSED.trajectory(policy, wide[0], wide[1:])[-1])
     for actual, wanted, rtol in zip(result, expected, [1e-3, 1e-2] + [1e-5] * 4, strict=True):
         assert actual.dtype == wanted.dtype
         assert_close(actual.astype(complex), wanted.astype(complex), rtol, 1e-7)

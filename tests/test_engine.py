@@ -80,6 +80,14 @@ def test_each_operation_matches_numpy(way, name, dtype):
         (lambda xp, x, g, lr: g * np.ones(2), "ndarray from outside"),
         (lambda xp, x, g, lr: g * (x > 0), "multiply with these operands"),
         (lambda xp, x, g, lr: g**x, "an array as an exponent"),
+        (lambda xp, x, g, lr: g @ x, "the operator @.*array_function"),
+        (lambda xp, x, g, lr: g[0], "indexing"),
+        (lambda xp, x, g, lr: g / g.size, r"\.size"),
+        (lambda xp, x, g, lr: np.exp(g), r"xp\.exp.*array_function"),
+        (lambda xp, x, g, lr: np.linalg.norm(g), "a NumPy function"),
+        (lambda xp, x, g, lr: xp.sum(g), "totals, norm or rms"),
+        (lambda xp, x, g, lr: g > 0, "booleans into numbers"),
+        (lambda xp, x, g, lr: g if ao.norm(g) > 1 else x, "`if` on an array"),
     ],
 )
 def test_what_cannot_be_recorded_is_named(function, message):
@@ -88,13 +96,13 @@ def test_what_cannot_be_recorded_is_named(function, message):
 
 
 @every_policy
-def test_changing_hyperparameters_compiles_nothing(policy_type, monkeypatch):
+def test_changing_hyperparameters_compiles_nothing(make, monkeypatch):
     def run(scale):
-        policy = policy_type(clip_norm=scale, weight_decay=0.1 * scale)
+        policy = make(clip_norm=scale, weight_decay=0.1 * scale)
         opt, (x, grads) = ao.Optimizer(policy), random_run(0, [(3,)], 8)
         for g in grads:
             for name, value in opt.policy.get_params().items():
-                if isinstance(value, float):
+                if isinstance(value, float) and name != "d":  # Adafactor's is at its least
                     setattr(opt.policy, name, value * scale)
             opt.step(x, g)
 

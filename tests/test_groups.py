@@ -27,9 +27,9 @@ def test_a_rate_for_one_step_reaches_the_groups_that_inherit_it(way):
 
 
 @every_policy
-def test_a_policy_replaces_the_rule_and_clipping_spans_both(way, policy_type):
+def test_a_policy_replaces_the_rule_and_clipping_spans_both(way, make):
     x, grads = random_run(0, [(3,), (4,)], 6)
-    inner = policy_type(weight_decay=0)
+    inner = make(weight_decay=0)
     policy = ao.YellowFin(clip_norm=1, maximize=True, groups={"1": inner})
     clipped = [[-g / np.linalg.norm(np.concatenate(pair)) for g in pair] for pair in grads]
     expected = [
@@ -40,12 +40,13 @@ def test_a_policy_replaces_the_rule_and_clipping_spans_both(way, policy_type):
 
 
 @every_policy
-def test_per_array_options_do_not_split_a_rules_sums(way, policy_type):
+def test_per_array_options_do_not_split_a_rules_sums(way, make):
     x, grads = random_run(0, [(3,), (4,)], 6)
-    policy = policy_type(groups={"1": {"lr_scale": 0.5, "bounds": (-99, 99)}})
-    whole = policy_type(lr_scale=np.repeat([1, 0.5], [3, 4]))
-    expected = FUSED.trajectory(whole, np.concatenate(x), map(np.concatenate, grads))[-1]
-    assert_close(np.concatenate(way.trajectory(policy, x, grads)[-1]), expected)
+    run, whole = way.start(make(groups={"1": {"lr_scale": 0.5}}), x), ao.Optimizer(make())
+    for g in grads:
+        change = whole.compute_step(x, g)
+        x = [x[0] + change[0], x[1] + 0.5 * change[1]]
+        assert_close(run.step(g), x)
 
 
 def test_the_finite_check_spans_every_group(way):

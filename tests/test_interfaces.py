@@ -10,13 +10,13 @@ from llvmlite import binding
 
 import arrayopt as ao
 
-from .policies import both_floats, every_policy, random_run
+from .policies import all_policies, both_floats, every_policy, name_of, random_run
 from .ways import FUSED, Way, assert_close, assert_same
 
 
 @every_policy
-def test_update_modifies_no_argument(way, policy_type):
-    policy, (x, grads) = policy_type(), way.arrays(random_run(0, [(40,), (2, 3)], 4))
+def test_update_modifies_no_argument(way, make):
+    policy, (x, grads) = make(), way.arrays(random_run(0, [(40,), (2, 3)], 4))
     state = ao.init(policy, x)
     for g in grads:
         before = way.numpy((x, g))
@@ -65,11 +65,11 @@ def test_two_runs_of_one_policy_share_nothing(way):
 
 @every_policy
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])
-def test_a_copy_resumes_bit_for_bit(way, policy_type, duplicate):
+def test_a_copy_resumes_bit_for_bit(way, make, duplicate):
     x, grads = random_run(0, [(3, 4), ()], 6)
-    run = way.start(policy_type(), x)
+    run = way.start(make(), x)
     for g in grads:
-        twin = way.start(policy_type(), run.params)
+        twin = way.start(make(), run.params)
         twin.holder = duplicate(run.holder)
         assert_same(twin.step(g), run.step(g))
 
@@ -87,23 +87,24 @@ def test_stats_and_backend():
 
 @every_policy
 @pytest.mark.parametrize("name", ["device1", "no_float64"])
-def test_results_stay_on_their_device(policy_type, name):
+def test_results_stay_on_their_device(make, name):
     device, (x, grads) = array_api_strict.Device(name), random_run(0, [(3,)], 3, "f4")
-    run = Way("array_api_strict", "update").start(policy_type(), x)
+    run = Way("array_api_strict", "update").start(make(), x)
     run.live = [array_api_strict.asarray(x[0], device=device)]
     for g in grads:
         run.step(g)
     assert run.live[0].device == device
-    assert_close(run.params, FUSED.trajectory(policy_type(), x, grads)[-1], 1e-5)
+    assert_close(run.params, FUSED.trajectory(make(), x, grads)[-1], 1e-5)
 
 
-@every_policy
+@all_policies
 @both_floats
-def test_explain_gives_valid_ir(policy_type, dtype):
-    source = ao.explain(policy_type(), dtype)
+def test_explain_gives_valid_ir(make, dtype):
+    source = ao.explain(make(), dtype)
     binding.parse_assembly(source).verify()
     assert {"float32": "<16 x float>", "float64": "<8 x double>"}[dtype] in source
-    assert source.count("define void @pass") == 2  # the check shares the rule's own pass
+    passes = {"Adafactor": 3, "Muon": 3}.get(name_of(make), 2)
+    assert source.count("define void @pass") == passes  # the check shares the rule's own pass
 
 
 def test_explain_shows_one_pass_when_nothing_is_summed():

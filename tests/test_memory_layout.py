@@ -173,9 +173,9 @@ def test_leaves_are_matched_by_path():
 
 
 @every_policy
-def test_parameters_may_be_rebound_and_are_not_kept(policy_type):
+def test_parameters_may_be_rebound_and_are_not_kept(make):
     [x], grads = random_run(0, [(9,)], 4)
-    expected, opt = FUSED.trajectory(policy_type(), [x], grads)[-1], ao.Optimizer(policy_type())
+    expected, opt = FUSED.trajectory(make(), [x], grads)[-1], ao.Optimizer(make())
     for [g] in grads:
         x = opt.step(x.copy(), g)
     assert_same([x], expected)

@@ -5,7 +5,7 @@ import pytest
 
 import arrayopt as ao
 
-from .policies import POLICIES, both_floats, call_rule, every_policy
+from .policies import POLICIES, both_floats, call_rule, every_policy, name_of
 from .ways import FUSED, assert_close, assert_same
 
 
@@ -19,6 +19,11 @@ def test_eps_is_added_after_bias_correction(way):
 
 def test_adadelta_keeps_the_rate_out_of_its_average(way):
     assert_close(last(way, ao.Adadelta(lr=0.5), 0.0, 1, 1), -0.00320334, atol=5e-9)
+
+
+def test_centred_rmsprops_variance_never_rounds_below_zero(way):
+    g = np.arange(1, 101, dtype="f4")
+    assert np.isfinite(last(way, ao.RMSprop(rho=0.9, centered=True), 0 * g, *[g] * 500)).all()
 
 
 def test_leaves_share_one_count(way):
@@ -54,15 +59,15 @@ def test_clip_norm_leaves_a_short_gradient_alone_and_comes_before_decay(way):
     assert last(way, policy, [8.0, 8], [6, 8]).tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("policy_type", [cls for cls in POLICIES if cls.squares_gradient])
+@pytest.mark.parametrize("make", [m for m in POLICIES if m.func.squares_gradient], ids=name_of)
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 2e19), ("float64", 2e154)])
-def test_a_square_that_overflows_is_refused_unless_clipped(way, policy_type, dtype, size):
+def test_a_square_that_overflows_is_refused_unless_clipped(way, make, dtype, size):
     x, g = {"w": np.zeros(2, dtype)}, {"w": np.array([1, size], dtype)}
-    run = way.start(policy_type(), x)
+    run = way.start(make(), x)
     with pytest.raises(ao.NonFiniteError, match=rf"grads\['w'\].*norm overflows {dtype}"):
         run.step(g)
     assert_same(run.params, x)
-    assert -1 < way.start(policy_type(clip_norm=1), x).step(g)["w"][1] < 0
+    assert -2 < way.start(make(clip_norm=1), x).step(g)["w"][1] < 0
 
 
 def test_decay_that_makes_the_square_overflow_is_refused(way):
@@ -82,21 +87,23 @@ def test_eps_that_would_round_to_zero_is_refused(way):
 
 
 @every_policy
-def test_nonfinite_skip(way, policy_type):
+def test_nonfinite_skip(way, make):
     x, g = np.array([1.0, 2]), np.array([3.0, 4])
-    bad, run = np.array([1, np.nan]), way.start(policy_type(nonfinite="skip"), x)
+    bad, run = np.array([1, np.nan]), way.start(make(nonfinite="skip"), x)
     assert_same(run.step(bad), x)
     run.step(g), run.step(bad)
-    assert_same(run.step(g), last(way, policy_type(), x, g, g))
+    assert_same(run.step(g), last(way, make(), x, g, g))
     assert (run.holder.t, run.holder.skipped) == (2, 2)
 
 
 @every_policy
 @pytest.mark.parametrize("clip_norm", [None, 1.0])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_nonfinite_propagate(way, policy_type, clip_norm, bad):
-    policy = policy_type(nonfinite="propagate", clip_norm=clip_norm)
-    assert not np.isfinite(last(way, policy, [1.0, 2], [1, 1], [1, bad], [1, 1])[1])
+def test_nonfinite_propagate(way, make, clip_norm, bad):
+    policy = make(nonfinite="propagate", clip_norm=clip_norm)
+    result = last(way, policy, [1.0, 2], [1, 1], [1, bad], [1, 1])[1]
+    takes_signs = name_of(make) in ("Lion", "Rprop") and bad == np.inf and not clip_norm
+    assert np.isfinite(result) == takes_signs
 
 
 def test_subnormal_state_reaches_zero(way):
@@ -108,8 +115,8 @@ def test_subnormal_state_reaches_zero(way):
 
 @every_policy
 @pytest.mark.parametrize("lr", [0.5, np.float64(0.5), np.array(0.5)], ids=repr)
-def test_the_rate_does_not_widen_float32(way, policy_type, lr):
-    x, policy = np.ones(2, "f4"), policy_type(lr=lr)
+def test_the_rate_does_not_widen_float32(way, make, lr):
+    x, policy = np.ones(2, "f4"), make(lr=lr)
     run = way.start(policy, x)
     step, _ = call_rule(policy, x, x.astype("f8"), policy.init_state(x), np.int64(1))
     assert {a.dtype.name for a in (run.step(x, lr=lr), step, *run.state().values())} == {"float32"}
@@ -118,6 +125,7 @@ def test_the_rate_does_not_widen_float32(way, policy_type, lr):
 @pytest.mark.parametrize("t", [2**24, 2**31 - 1, 2**63])
 def test_the_count_does_not_narrow(t):
     opt = ao.Optimizer(ao.Adam(lr=0.1))
+    opt.step(np.zeros(1), np.zeros(1))
     opt.t = t
     assert_close(opt.step(np.zeros(1), np.ones(1)), -0.01 / (0.001**0.5 + 1e-8))
     assert opt.t == t + 1

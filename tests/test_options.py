@@ -6,7 +6,7 @@ from array_api_compat import array_namespace
 
 import arrayopt as ao
 
-from .policies import call_rule, every_policy, random_run
+from .policies import call_rule, every_policy, owns_decay, random_run
 from .ways import FUSED, assert_close, assert_same
 
 
@@ -21,17 +21,13 @@ def by_the_book(policy, x, grads):
     for t, batch in enumerate(np.reshape(grads, (-1, policy.accumulate, *x.shape)), 1):
         g = np.clip(-batch.mean(axis=0), -policy.clip_value, policy.clip_value)
         g *= min(1, policy.clip_norm / np.linalg.norm(g))
-        if policy.decoupled_weight_decay:
-            step, state = call_rule(policy, x, g, state, t)
-            step = step - policy.lr * policy.weight_decay * x
-        else:
-            step, state = call_rule(policy, x, g + policy.weight_decay * x, state, t)
+        step, state = call_rule(policy, x, g, state, t)
         x = policy.project(np.clip(x + policy.lr_scale * step, *policy.bounds))
         iterates.append(x)
     return iterates
 
 
-def with_every_option(policy_type, **changes):
+def with_every_option(make, **changes):
     options = {
         "maximize": True,
         "accumulate": 2,
@@ -43,26 +39,27 @@ def with_every_option(policy_type, **changes):
         "project": unit_ball,
         "average": "uniform",
     }
-    return policy_type(**options | changes)
+    return make(**options | changes)
 
 
 @every_policy
 @pytest.mark.parametrize("decoupled", [False, True])
-def test_all_options_together(way, policy_type, decoupled):
-    policy = with_every_option(policy_type, decoupled_weight_decay=decoupled)
+def test_all_options_together(way, make, decoupled):
+    policy = with_every_option(make, decoupled_weight_decay=decoupled and not owns_decay(make()))
     [x], grads = random_run(1, [(2, 3)], 12)
     expected, run = by_the_book(policy, 2 * x, grads), way.start(policy, 2 * x)
     iterates = [run.step(g) for [g] in grads]
     assert_close(iterates[1::2], expected)
     assert_same(iterates[2::2], iterates[1:-1:2])
-    assert_close(run.averaged(), np.mean(expected, axis=0))
+    if not policy.offset_to_average:
+        assert_close(run.averaged(), np.mean(expected, axis=0))
     assert run.holder.t == 6
 
 
 @every_policy
 @pytest.mark.parametrize("project", [None, unit_ball])
-def test_compute_step_gives_the_change_that_step_makes(way, policy_type, project):
-    policy = with_every_option(policy_type, project=project, nonfinite="skip")
+def test_compute_step_gives_the_change_that_step_makes(way, make, project):
+    policy = with_every_option(make, project=project, nonfinite="skip")
     x, grads = random_run(1, [(2, 3), (2, 3)], 8)
     grads[1][1] = grads[2][1] = grads[3][1] = None
     grads[4][0] *= np.nan
@@ -119,8 +116,8 @@ def test_a_late_leaf_takes_a_first_step(way):
 
 
 @every_policy
-def test_a_leaf_with_no_gradient_is_left_out(way, policy_type):
-    policy, (x, grads) = policy_type(weight_decay=0.1, clip_norm=1), random_run(0, [(3,)] * 2, 5)
+def test_a_leaf_with_no_gradient_is_left_out(way, make):
+    policy, (x, grads) = make(weight_decay=0.1, clip_norm=1), random_run(0, [(3,)] * 2, 5)
     result = way.trajectory(
         policy, {"a": x[0], "b": [x[1]]}, [{"a": g[0], "b": None} for g in grads]
     )

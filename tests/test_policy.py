@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 import arrayopt as ao
 
-from .policies import every_policy, random_run
+from .policies import every_policy, name_of, owns_decay, random_run
 from .ways import FUSED
 
 
@@ -81,9 +81,9 @@ def test_repr_shows_what_differs_from_the_defaults():
 
 
 @every_policy
-def test_copies_are_equal_and_separate(policy_type):
+def test_copies_are_equal_and_separate(make):
     lr = np.float64(0.25)
-    policy = policy_type(lr=lr)
+    policy = make(lr=lr)
     ao.update(policy, 1.0, 1.0, ao.init(policy, 1.0))
     assert policy.get_params()["lr"] is lr
     for twin in (
@@ -103,11 +103,20 @@ OTHER_VALUES = {
     "bounds": (-0.1, 0.1),
     "project": np.tanh,
     "groups": {"0": {"frozen": True}},
+    "beta2_decay": -0.3,
+    "d": 1.5,
+    "step_sizes": (0.02, 0.03),
+}
+NEEDED_TO_MATTER = {
+    "SGD": {"momentum": 0.5},
+    "Prodigy": {"d0": 0.01, "d_coef": 20},
+    "Rprop": {"weight_decay": 5},
+    "ScheduleFreeAdamW": {"warmup_steps": 9},
 }
 
 
 @every_policy
-def test_every_field_changes_the_outcome(policy_type):
+def test_every_field_changes_the_outcome(make):
     x, grads = random_run(0, [(5,)], 30)
     grads[0][0] *= 10
 
@@ -119,11 +128,15 @@ def test_every_field_changes_the_outcome(policy_type):
             run.step([np.full(5, np.nan)])
         return [*run.params[0], *run.averaged()[0], run.holder.skipped]
 
-    base = policy_type(weight_decay=0.1, average=0.5)
-    if policy_type is ao.SGD:
-        base.momentum = 0.5
+    base = make(weight_decay=0.1, average=0.5)
+    base.set_params(**NEEDED_TO_MATTER.get(name_of(make), {}))
     for name, value in base.get_params().items():
         other = not value if isinstance(value, bool) else 3 if isinstance(value, int) else 0.05
+        other = tuple(0.9 * (v or 1) for v in value) if isinstance(value, tuple) else other
+        if name == "decoupled_weight_decay" and owns_decay(base):
+            with pytest.raises(ValueError, match="decay is part of the rule"):
+                base.decoupled_weight_decay = True
+            continue
         changed = clone(base).set_params(**{name: OTHER_VALUES.get(name, other)})
         assert not np.allclose(outcome(changed), outcome(base), rtol=1e-9, atol=0), name
 

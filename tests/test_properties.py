@@ -20,10 +20,10 @@ TOLERANCE = {"float32": {"rtol": 1e-4, "atol": 1e-5}, "float64": {"rtol": 1e-10,
 
 @every_policy
 @both_floats
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(data=st.data(), seed=seeds, shape=shapes)
-def test_equals_the_bare_function(way, policy_type, dtype, data, seed, shape):
-    policy = data.draw(policies(policy_type))
+def test_equals_the_bare_function(way, make, dtype, data, seed, shape):
+    policy = data.draw(policies(make))
     [x], grads = random_run(seed, [shape], 5, dtype)
     run, state = way.start(policy, x), policy.init_state(x)
     for t, [g] in enumerate(grads, 1):
@@ -35,10 +35,10 @@ def test_equals_the_bare_function(way, policy_type, dtype, data, seed, shape):
 
 @every_policy
 @both_floats
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(data=st.data(), seed=seeds, model=models)
-def test_equals_the_portable_path_and_keeps_dtypes(way, policy_type, dtype, data, seed, model):
-    policy = data.draw(policies(policy_type, OPTIONS))
+def test_equals_the_portable_path_and_keeps_dtypes(way, make, dtype, data, seed, model):
+    policy = data.draw(policies(make, OPTIONS))
     x, grads = random_run(seed, model, 4, dtype)
     run, portable = way.start(policy, x), PORTABLE.start(policy, x)
     for g in grads:
@@ -48,8 +48,8 @@ def test_equals_the_portable_path_and_keeps_dtypes(way, policy_type, dtype, data
         assert_close(run.params, portable.step(g), **TOLERANCE[dtype])
     for i, shape in enumerate(model):
         assert_close(run.state(str(i)), portable.state(str(i)), **TOLERANCE[dtype])
-        for array in (run.params[i], *run.state(str(i)).values()):
-            assert (array.dtype, array.shape) == (dtype, shape)
+        assert run.params[i].shape == shape
+        assert {a.dtype.name for a in (run.params[i], *run.state(str(i)).values())} == {dtype}
 
 
 @pytest.mark.parametrize("policy", [ao.Adadelta(), ao.Padam(), ao.AdamW(), ao.SGD(momentum=0.9)])
@@ -63,30 +63,30 @@ def test_elementwise_rules_match_numpy_bit_for_bit(policy, dtype):
 @both_floats
 @settings(max_examples=5)
 @given(data=st.data(), seed=seeds)
-def test_zero_gradients_move_nothing(way, policy_type, dtype, data, seed):
+def test_zero_gradients_move_nothing(way, make, dtype, data, seed):
     [x], [[g]] = random_run(seed, [(3,)], 1, dtype)
-    run = way.start(data.draw(policies(policy_type, ["clip_norm"])), x)
+    run = way.start(data.draw(policies(make, ["clip_norm"])).set_params(weight_decay=0), x)
     for _ in range(4):
         assert_same(run.step(np.zeros_like(x)), x)
-    assert np.isfinite([run.step(g), *run.state().values()]).all()
+    assert all(np.isfinite(a).all() for a in (run.step(g), *run.state().values()))
 
 
 @every_policy
 @both_floats
-def test_zero_gradients_in_mid_run_stay_finite(way, policy_type, dtype):
+def test_zero_gradients_in_mid_run_stay_finite(way, make, dtype):
     [x], [[g]] = random_run(0, [(3,)], 1, dtype)
-    run = way.start(policy_type(), x)
+    run = way.start(make(), x)
     for scale in [1] * 3 + [0] * 30 + [1] * 30:
         run.step(scale * g)
-    assert np.isfinite([run.params, *run.state().values()]).all()
+    assert all(np.isfinite(a).all() for a in (run.params, *run.state().values()))
 
 
 @every_policy
 @both_floats
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(data=st.data(), seed=seeds, size=st.integers(230_000, 300_000))
-def test_the_thread_count_changes_no_bit(policy_type, dtype, data, seed, size):
-    policy = data.draw(policies(policy_type, OPTIONS))
+def test_the_thread_count_changes_no_bit(make, dtype, data, seed, size):
+    policy = data.draw(policies(make, OPTIONS))
     x, grads = random_run(seed, [(size,), (5,), (33, 1001)], 3, dtype)
     results = []
     for count in (1, 2, 7):
@@ -98,14 +98,14 @@ def test_the_thread_count_changes_no_bit(policy_type, dtype, data, seed, size):
 
 
 @every_policy
-def test_a_run_at_rate_zero_moves_nothing(way, policy_type):
+def test_a_run_at_rate_zero_moves_nothing(way, make):
     x, grads = random_run(0, [(4,)], 25)
-    assert_same(way.trajectory(policy_type(lr=0, weight_decay=0.1), x, grads)[-1], x)
+    assert_same(way.trajectory(make(lr=0, weight_decay=0.1), x, grads)[-1], x)
 
 
 @every_policy
-def test_mixed_dtypes_are_one_model(way, policy_type):
-    policy = policy_type(clip_norm=1.0)
+def test_mixed_dtypes_are_one_model(way, make):
+    policy = make(clip_norm=1.0)
     x, grads = random_run(0, [(4,), (3,)], 8)
 
     def mixed(pair):

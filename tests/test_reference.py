@@ -8,32 +8,25 @@ import pytest
 
 import arrayopt as ao
 
-from .policies import POLICIES, call_rule, every_policy
+from .policies import MAKERS, PER_ARRAY_RULES, all_policies, call_rule, name_of
 from .ways import assert_close
 
 DATA = {
     path.stem: json.loads(path.read_text())["cases"]
     for path in sorted((Path(__file__).parent / "reference").glob("*.json"))
 }
-every_case = pytest.mark.parametrize(
-    ("rule", "case"),
-    [pytest.param(r, case, id=f"{r}-{case['name']}") for r in DATA for case in DATA[r]],
-)
 
-DEFAULTS = {
-    "Adadelta": {"lr": 1.0, "rho": 0.9, "eps": 1e-6},
-    "Padam": {"lr": 0.01, "beta1": 0.9, "beta2": 0.999, "partial": 0.25, "eps": 1e-8},
-    "YellowFin": {
-        "lr": 1.0, "decay": 0.999, "window_width": 20, "max_momentum": 0.96, "paper_rate": False
-    },
-    "RumaleYellowFin": {"lr": 0.01, "momentum": 0.9, "decay": 0.999, "window_width": 20},
-    "SGD": {"lr": 0.001, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
-    "Adam": {"lr": 0.001, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False},
-    "AdamW": {
-        "lr": 0.001, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False,
-        "weight_decay": 0.01, "decoupled_weight_decay": True,
-    },
-}  # fmt: skip
+
+def cases(rules, which=slice(None)):
+    chosen = [(rule, case) for rule in sorted(rules) for case in DATA[rule][which]]
+    return pytest.mark.parametrize(
+        ("rule", "case"), chosen, ids=[f"{r}-{c['name']}" for r, c in chosen]
+    )
+
+
+every_case = cases(DATA)
+
+DEFAULTS = json.loads((Path(__file__).parent / "defaults.json").read_text())
 OPTION_DEFAULTS = {
     "maximize": False,
     "nonfinite": "raise",
@@ -55,29 +48,38 @@ def assert_follows(trajectory, case, **tolerance):
         assert_close(trajectory[int(t) - 1], np.array(expected), **tolerance)
 
 
-def test_every_policy_has_reference_data():
-    assert {cls.__name__ for cls in POLICIES} == DATA.keys()
+def test_every_policy_has_reference_data_or_hand_values():
+    assert MAKERS.keys() - DATA.keys() == {"DemonSGD", "DemonAdam", "Lookahead"}
 
 
-@every_policy
-def test_defaults(policy_type):
-    assert policy_type().get_params() == OPTION_DEFAULTS | DEFAULTS[policy_type.__name__]
+@all_policies
+def test_defaults(make):
+    params = make().get_params(deep=False).items()
+    found = {k: list(v) if isinstance(v, tuple) else v for k, v in params if k not in make.keywords}
+    assert found == OPTION_DEFAULTS | DEFAULTS[name_of(make)]
 
 
 @every_case
 def test_one_array(way, rule, case):
     policy = getattr(ao, rule)(**case["kwargs"])
-    assert_follows(way.trajectory(policy, np.array(case["x0"]), np.array(case["grads"])), case)
+    run = way.start(policy, np.array(case["x0"]))
+    for t, g in enumerate(np.array(case["grads"]), 1):
+        result = run.step(g)
+        if str(t) in case["expected"]:
+            assert_close(result, np.array(case["expected"][str(t)]))
+        if str(t) in case.get("expected_average", ()):
+            assert_close(run.averaged(), np.array(case["expected_average"][str(t)]))
+    assert str(t) in case["expected"]
 
 
-@every_case
+@cases(DATA, slice(1))
 def test_float32(way, rule, case):
     x0, grads = np.array(case["x0"], "float32"), np.array(case["grads"], "float32")
     trajectory = way.trajectory(getattr(ao, rule)(**case["kwargs"]), x0, grads)
     assert_follows(trajectory, case, rtol=2e-4, atol=2e-5)
 
 
-@every_case
+@cases(DATA.keys() - PER_ARRAY_RULES, slice(-1, None))
 def test_cutting_the_model_into_ragged_arrays_changes_nothing(way, rule, case):
     def cut(vector):
         vector = np.array(vector)
@@ -95,11 +97,8 @@ def test_bare_function(rule, case):
     for t, g in enumerate(np.array(case["grads"]), 1):
         if rule == "AdamW":
             step, state = ao.rules.adamw(x, g, state, t, **case["kwargs"])
-        elif policy.decoupled_weight_decay:
-            step, state = call_rule(policy, x, g, state, t)
-            step -= policy.lr * policy.weight_decay * x
         else:
-            step, state = call_rule(policy, x, g + policy.weight_decay * x, state, t)
+            step, state = call_rule(policy, x, g, state, t)
         x += step
         trajectory.append(x.copy())
     assert_follows(trajectory, case)

@@ -34,8 +34,8 @@ BAD_GRADIENTS = {
 
 @every_policy
 @pytest.mark.parametrize("earlier_steps", [0, 2])
-def test_bad_gradients(way, policy_type, earlier_steps):
-    run, straight = (way.start(policy_type(), model()) for _ in range(2))
+def test_bad_gradients(way, make, earlier_steps):
+    run, straight = (way.start(make(), model()) for _ in range(2))
     for _ in range(earlier_steps):
         run.step(model()), straight.step(model())
     for grads, error, message in BAD_GRADIENTS.values():

@@ -80,9 +80,9 @@ def test_assigning_t_moves_schedules_and_leaves_a_resting_leafs_count():
 
 
 @every_policy
-def test_a_snapshot_is_nobodys_state(way, policy_type):
+def test_a_snapshot_is_nobodys_state(way, make):
     x, grads = random_run(0, [(3,)], 4)
-    first, second = way.optimizer(policy_type()), way.optimizer(policy_type())
+    first, second = way.optimizer(make()), way.optimizer(make())
     first.step(x := [np.array(x[0])], grads[0])
     snapshot = first.state_dict()
     kept = copy.deepcopy(snapshot)
@@ -125,9 +125,9 @@ def test_a_state_dict_that_does_not_fit(make, message):
 
 
 @every_policy
-def test_reloaded_parameters_move_after_joblib(policy_type, tmp_path):
+def test_reloaded_parameters_move_after_joblib(make, tmp_path):
     x, grads = random_run(0, [(3,)], 3)
-    expected, opt = FUSED.trajectory(policy_type(), x, grads)[-1], ao.Optimizer(policy_type())
+    expected, opt = FUSED.trajectory(make(), x, grads)[-1], ao.Optimizer(make())
     for g in grads:
         joblib.dump((x, opt), tmp_path / "run")
         x, opt = joblib.load(tmp_path / "run")
@@ -148,14 +148,14 @@ class InterruptedRun(RuleBasedStateMachine):
     """Whatever happens between its steps, a run equals one that only steps."""
 
     @initialize(
-        policy_type=st.sampled_from(POLICIES),
+        make=st.sampled_from(POLICIES),
         accumulate=st.sampled_from([1, 3]),
         clip_norm=st.sampled_from([None, 2.0]),
     )
-    def start(self, policy_type, **options):
-        lr = ao.schedules.Cosine(policy_type().lr, 30)
+    def start(self, make, **options):
+        lr = ao.schedules.Cosine(make().lr, 30)
         groups = {"layers/0": {"weight_decay": 0.1, "bounds": (-1, None)}}
-        policy = policy_type(lr=lr, average=0.9, groups=groups, **options)
+        policy = make(lr=lr, average=0.9, groups=groups, **options)
         self.x, self.opt = model(0), ao.Optimizer(policy)
         self.plain_x, self.plain = model(0), ao.Optimizer(policy)
 

@@ -47,6 +47,8 @@ class Way:
         """Copy a tree of this way's arrays into NumPy."""
 
         def convert(leaf):
+            if isinstance(leaf, np.ndarray):  # the portable path keeps per-array state in NumPy
+                return leaf.copy(order="K")
             if self.library == "cupy":
                 return leaf.get(order="A")
             if self.library == "torch" and leaf.dtype == self.xp.bfloat16:

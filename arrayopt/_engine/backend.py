@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .._dtypes import PARTS
-from .._libraries import Library
+from .._dtypes import PARTS, precision
+from .._libraries import NUMPY, Library
+from .._math import Extent
 from .._typing import Array
-from .passes import Launch, Pass
+from .runner import Runner
 
 
 class Leaf(NamedTuple):
@@ -45,48 +46,75 @@ class Table:
 
 
 class Store(ABC):
-    """The state of leaves that share a dtype and a device. A field is zero until first used."""
+    """The state of leaves that share a dtype and a device. A field is zero until first used.
 
-    __slots__ = ("backend", "fields", "leaves")
+    `extents` names the fields that are not kept for each element.
+    """
 
-    def __init__(self, backend: "Backend", leaves: tuple[Leaf, ...]) -> None:
-        self.backend, self.leaves = backend, leaves
+    __slots__ = ("backend", "extents", "fields", "leaves")
+
+    def __init__(self, backend: Any, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]):
+        self.backend, self.leaves, self.extents = backend, leaves, extents
         self.fields: dict[str, Any] = {}
 
     @abstractmethod
     def read(self, name: str, slot: int) -> Array:
-        """One leaf's live array."""
+        """One leaf's live array of elements."""
 
     @abstractmethod
     def write(self, name: str, slot: int, array: Array) -> None:
-        """Copy in an array of any library."""
+        """Copy in an array of elements, of any library."""
 
     @abstractmethod
     def successor(self) -> Self:
         """A store that shares this one's arrays, for a step that leaves them unchanged."""
 
     def arrays(self, slot: int) -> dict[str, Array]:
-        return {name: self.read(name, slot) for name in sorted(self.fields)}
+        found = {}
+        for name, held in sorted(self.fields.items()):
+            if name not in self.extents:
+                found[name] = self.read(name, slot)
+            else:
+                found[name] = held[slot, ...] if self.extents[name] is Extent.ONE else held[slot]
+        return found
 
+    def take(self, slot: int, arrays: Mapping[str, Array]) -> None:
+        """Copy in what `arrays` gave, from any store."""
+        backend, device = self.backend, self.leaves[0].device
+        for name, array in arrays.items():
+            if name not in self.extents:
+                self.write(name, slot, array)
+            elif self.extents[name] is Extent.ONE:
+                self.write_vector(name, slot, backend.vectors.adopt(array, device), True)
+            else:
+                self.summaries(name)[slot] = self._summary(backend.library.adopt(array, device))
 
-class Runner(dict[Pass, Launch], ABC):
-    """Maps a pass to its launcher over some leaves, each a row of (table position, store slot).
+    def vector(self, name: str) -> Array:
+        if name not in self.fields:
+            self.fields[name] = self._zeros(self.backend.vectors, (len(self.leaves),))
+        return self.fields[name]
 
-    A step whose state is not `in_place` sets `store` first, and its launchers put new arrays in it.
-    """
+    def write_vector(self, name: str, slots: Any, values: Array, in_place: bool) -> None:
+        with self.backend.vectors.on(self.leaves[0].device):
+            self.fields[name] = self.vector(name) if in_place else self.vector(name).copy()
+            self.fields[name][slots] = values
 
-    def __init__(
-        self, table: Table, store: Any, rows: Sequence[tuple[int, int]], in_place: bool
-    ) -> None:
-        self.table, self.store, self.rows, self.in_place = table, store, rows, in_place
+    def summaries(self, name: str) -> list[Array]:
+        if name not in self.fields:
+            self.fields[name] = [self._zeros(self.backend.library, ()) for _ in self.leaves]
+        return self.fields[name]  # type: ignore[no-any-return]
 
-    def __missing__(self, wanted: Pass) -> Launch:
-        self[wanted] = launch = self.bind(wanted)
-        return launch
+    def write_summaries(self, name: str, slots: Sequence[int], arrays: Sequence[Array]) -> None:
+        self.fields[name] = held = self.summaries(name).copy()
+        for slot, array in zip(slots, arrays, strict=True):
+            held[slot] = self._summary(array)
 
-    @abstractmethod
-    def bind(self, step: Pass) -> Launch:
-        """Compile, and allocate state, so that little can fail once writing has begun."""
+    def _summary(self, array: Array) -> Array:
+        array = self.backend.library.astype(array, precision(self.leaves[0].dtype), copy=True)
+        return np.asarray(array) if isinstance(array, np.generic) else array
+
+    def _zeros(self, library: Library, shape: tuple[int, ...]) -> Array:
+        return library.full(shape, 0.0, precision(self.leaves[0].dtype), self.leaves[0].device)
 
 
 SAME, MOVED, CHANGED = 0, 1, 2
@@ -143,9 +171,11 @@ class Backend(ABC):
 
     def __init__(self, library: Library) -> None:
         self.library = library
+        self.vectors: Library = NUMPY
+        """The library that holds one number for each leaf."""
 
     @abstractmethod
-    def store(self, leaves: tuple[Leaf, ...]) -> Store: ...
+    def store(self, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]) -> Store: ...
 
     @abstractmethod
     def runner(

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._dtypes import state_dtype
+from .._math import Extent
 from .._typing import Array
-from .backend import Backend, Leaf, Runner, Store
+from .backend import Backend, Leaf, Store
 from .passes import Pass
+from .runner import Runner
 
 ALIGNMENT = 16
 """Each leaf's state starts at a multiple of this many elements."""
@@ -30,8 +32,10 @@ class PackedStore(Store):
     __slots__ = ("new_slab", "offsets", "renewed")
     backend: "FusedBackend"
 
-    def __init__(self, backend: "FusedBackend", leaves: tuple[Leaf, ...]) -> None:
-        super().__init__(backend, leaves)
+    def __init__(
+        self, backend: "FusedBackend", leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]
+    ) -> None:
+        super().__init__(backend, leaves, extents)
         padded = (-(-leaf.size // ALIGNMENT) * ALIGNMENT for leaf in leaves)
         self.offsets = [0, *itertools.accumulate(padded)]
         like = leaves[0]._replace(dtype=state_dtype(leaves[0].dtype))
@@ -69,6 +73,7 @@ class PackedStore(Store):
     def successor(self) -> Self:
         new = object.__new__(type(self))
         new.backend, new.leaves, new.offsets = self.backend, self.leaves, self.offsets
+        new.extents = self.extents
         new.fields, new.new_slab, new.renewed = self.fields.copy(), self.new_slab, ()
         return new
 
@@ -83,7 +88,7 @@ class FusedRunner(Runner):
         return leaves[0].parts * sum(leaves[slot].size for _, slot in self.rows)
 
     def chunks(self, shortest: int, longest: int, wanted: int) -> NDArray[np.int64]:
-        """Rows of (table position, first element, elements, offset in the state's slabs).
+        """Rows of (table position, first element, elements, offset in the slabs, row).
 
         They depend only on the shapes, so neither do sums depend on who computes which.
         """
@@ -100,23 +105,29 @@ class FusedRunner(Runner):
             first,
             np.minimum(length, sizes[row] - first),
             offsets[row] + first,
+            row,
         )
         return np.stack(columns, axis=1)
 
-    def slab_finder(self, step: Pass) -> Callable[[PackedStore], list[Slab]]:
-        """A function that gives the memory behind each of a pass's state streams."""
-        streams = [stream for stream in step.streams if stream.is_state]
+    def slab_finder(self, step: Pass) -> Callable[[Sequence[Array]], list[Slab]]:
+        """A function from a pass's vectors to the memory behind each stream but its columns."""
+        streams = [stream for stream in step.streams if stream.kind == "state"]
+        scratch = [self.scratch.slab(s.name) for s in step.streams if s.kind == "scratch"]
         renewed = [s.name for s in streams if s.written and not self.in_place]
         kept = [s.name for s in streams if not s.written or self.in_place]
         writes_all = len(self.rows) == len(self.store.leaves)
 
-        def find(store: PackedStore) -> list[Slab]:
-            fields, slabs = store.fields, []
+        def find(vectors: Sequence[Array]) -> list[Slab]:
+            store, fields, slabs = self.store, self.store.fields, []
             for name in kept:
                 slabs.append(fields.get(name) or store.slab(name))
             for name in renewed:
                 fields[name] = slab = store.new_slab(False) if writes_all else store.own_copy(name)
                 slabs.append(slab)
+            slabs += scratch
+            for vector in vectors:
+                vector = self.as_vector(vector)
+                slabs.append((vector, self.backend.library.address(vector)))
             return slabs
 
         return find
@@ -125,8 +136,8 @@ class FusedRunner(Runner):
 class FusedBackend(Backend):
     writes_by_address = True
 
-    def store(self, leaves: tuple[Leaf, ...]) -> Store:
-        return PackedStore(self, leaves)
+    def store(self, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]) -> Store:
+        return PackedStore(self, leaves, extents)
 
     @abstractmethod
     def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:

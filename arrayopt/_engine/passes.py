@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+_KINDS = ("column", "state", "scratch", "vector")
 
 
 class Stream(NamedTuple):
-    """One array for each leaf: a column that the caller passes, or a field of the state."""
+    """For each leaf, an array from the caller, the state or scratch memory, or one number."""
 
     name: str
-    is_state: bool
+    kind: Literal["column", "state", "scratch", "vector"]
     written: bool
     dtype: str
     """The real dtype that it is stored in."""
@@ -36,6 +38,8 @@ class Pass:
     instructions: tuple[Instruction, ...]
     argument_count: int
     sums: tuple[int, ...] = ()
+    per_array_sums: int = 0
+    """How many of the last sums are taken for each array, and not over all."""
     stores: tuple[tuple[Stream, int], ...] = ()
 
     def uses(self, operation: str) -> bool:
@@ -43,11 +47,15 @@ class Pass:
 
     @cached_property
     def streams(self) -> tuple[Stream, ...]:
-        """Columns before state, and within each, what is read before what is written."""
+        """In the order of their kinds, and within each, what is read before what is written."""
         loaded = [step.detail for step in self.instructions if step.operation == "load"]
         used = loaded + [stream for stream, _ in self.stores]
-        return tuple(sorted(used, key=lambda stream: (stream.is_state, stream.written)))
+        return tuple(sorted(used, key=lambda stream: (_KINDS.index(stream.kind), stream.written)))
+
+    @property
+    def has_vectors(self) -> bool:
+        return any(stream.kind == "vector" for stream in self.streams)
 
 
-Launch: TypeAlias = Callable[..., tuple[float, ...]]
-"""Runs a pass on its scalar arguments, and returns its sums."""
+Launch: TypeAlias = Callable[..., tuple[Any, ...]]
+"""Runs a pass on its numbers and then its vectors, and returns its sums."""

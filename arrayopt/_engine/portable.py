@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._dtypes import PARTS, state_dtype
-from .._math import from_pairs, to_pairs
+from .._math import Extent, from_pairs, to_pairs
 from .._typing import Array
-from .backend import Backend, Leaf, Reader, Runner, Store, Table, Watch
+from .backend import Backend, Leaf, Reader, Store, Table, Watch
 from .operations import OPERATIONS
 from .passes import Launch, Pass, Stream
+from .runner import Runner
 
 
 class PortableStore(Store):
@@ -32,12 +33,13 @@ class PortableStore(Store):
         return self.field(name)[slot]
 
     def write(self, name: str, slot: int, array: Array) -> None:
-        leaf, backend = self.leaves[slot], self.backend
-        self.field(name)[slot] = backend.duplicate(backend.library.adopt(array, leaf.device), leaf)
+        leaf, library = self.leaves[slot], self.backend.library
+        array = library.adopt(array, leaf.device)
+        self.field(name)[slot] = library.astype(array, state_dtype(leaf.dtype), copy=True)
 
     def successor(self) -> Self:
-        new = type(self)(self.backend, self.leaves)
-        new.fields = {name: arrays.copy() for name, arrays in self.fields.items()}
+        new = type(self)(self.backend, self.leaves, self.extents)
+        new.fields = {name: held.copy() for name, held in self.fields.items()}
         return new
 
 
@@ -45,85 +47,93 @@ class PortableRunner(Runner):
     store: PortableStore
 
     def bind(self, step: Pass) -> Launch:
-        library, leaf = self.store.backend.library, self.store.leaves[0]
-        xp, wide = library.xp, library.widest_float(leaf.device)
-        dtype = library.dtype(step.dtype)
-        outputs = [*step.sums, *(value for _, value in step.stores)]
-        last_use = {j: i for i, each in enumerate(step.instructions) for j in each.operands}
-
-        def evaluate(row: tuple[int, int], scalars: dict[int, Array]) -> list[Array]:
-            values = scalars.copy()
-            for i, (operation, operands, detail) in enumerate(step.instructions):
-                if operation == "load":
-                    array = self._load(detail, row)
-                    if leaf.dtype in PARTS:
-                        array = to_pairs(xp, library.astype(array, leaf.dtype))
-                    # What is stored as it was loaded must not stay tied to its source.
-                    values[i] = xp.astype(array, dtype, copy=i in outputs)
-                elif i not in scalars:
-                    values[i] = apply(operation, *(values[j] for j in operands))
-                    for j in set(operands).difference(outputs):
-                        if last_use[j] == i:
-                            del values[j]
-            return [values[i] for i in outputs]
-
-        def apply(operation: str, *operands: Array) -> Array:
-            if narrow := operation.partition("round_to_")[2]:
-                return xp.astype(library.astype(operands[0], narrow), dtype)
-            return getattr(xp, OPERATIONS[operation].array_api)(*operands)
-
-        def number(value: float) -> Array:
-            rounded = float(np.dtype(step.dtype).type(value))  # torch refuses one that overflows
-            return library.full((), rounded, step.dtype, leaf.device)
+        library, device = self.backend.library, self.like.device
+        wide, whole = library.widest_float(device), len(step.sums) - step.per_array_sums
 
         @np.errstate(all="ignore")  # a warning turned into an error would leave half a step
-        def launch(*arguments: float) -> tuple[float, ...]:
-            scalars = {
-                i: number(arguments[detail] if operation == "argument" else detail)
+        def launch(*arguments: Any) -> tuple[Any, ...]:
+            numbers = {
+                i: self._number(arguments[detail] if operation == "argument" else detail)
                 for i, (operation, _, detail) in enumerate(step.instructions)
                 if operation in ("argument", "constant")
             }
-            sums = [0.0] * len(step.sums)
-            with library.on(leaf.device):
-                for row in self.rows:
-                    results = evaluate(row, scalars)
-                    for i in range(len(sums)):
-                        sums[i] = sums[i] + xp.sum(results[i], dtype=wide)
+            sums: list[list[Array]] = [[] for _ in step.sums]
+            with library.on(device):
+                for i, row in enumerate(self.rows):
+                    own = [vector[i] for vector in arguments[step.argument_count :]]
+                    results = self._evaluate(step, row, numbers, own)
+                    for terms, result in zip(sums, results, strict=False):
+                        terms.append(library.xp.sum(result, dtype=wide))
                     for (stream, _), result in zip(step.stores, results, strict=False):
                         self._store(stream, row, result)
-            return tuple(map(float, sums))
+                return (
+                    *(float(sum(terms)) for terms in sums[:whole]),
+                    *(np.array(list(map(float, terms))) for terms in sums[whole:]),
+                )
 
         return launch
 
+    def _number(self, value: float) -> Array:
+        rounded = float(np.dtype(self.dtype).type(value))  # torch refuses one that overflows
+        return self.backend.library.full((), rounded, self.dtype, self.like.device)
+
+    def _evaluate(
+        self, step: Pass, row: tuple[int, int], numbers: dict[int, Array], own: list[float]
+    ) -> list[Array]:
+        """One leaf's sums or stores. A value is dropped after its last use."""
+        library, values = self.backend.library, numbers.copy()
+        outputs = [*step.sums, *(value for _, value in step.stores)]
+        last_use = {j: i for i, each in enumerate(step.instructions) for j in each.operands}
+        for i, (operation, operands, detail) in enumerate(step.instructions):
+            if operation == "load" and detail.kind == "vector":
+                values[i] = self._number(own[int(detail.name)])
+            elif operation == "load":
+                array = self._load(detail, row)
+                if self.like.dtype in PARTS:
+                    array = to_pairs(library.xp, library.astype(array, self.like.dtype))
+                # What is stored as it was loaded must not stay tied to its source.
+                values[i] = library.astype(array, self.dtype, copy=i in outputs)
+            elif narrow := operation.partition("round_to_")[2]:
+                values[i] = library.astype(library.astype(values[operands[0]], narrow), self.dtype)
+            elif i not in numbers:
+                function = getattr(library.xp, OPERATIONS[operation].array_api)
+                values[i] = function(*(values[j] for j in operands))
+            for j in set(operands).difference(outputs):
+                if last_use[j] == i:
+                    del values[j]
+        return [values[i] for i in outputs]
+
+    def _place(self, stream: Stream, row: tuple[int, int]) -> tuple[list[Array], int]:
+        if stream.kind == "column":
+            return self.table.arrays, self.table.columns[stream.name] + row[0]
+        return (self.store if stream.kind == "state" else self.scratch).field(stream.name), row[1]
+
     def _load(self, stream: Stream, row: tuple[int, int]) -> Array:
-        if stream.is_state:
-            return self.store.read(stream.name, row[1])
-        return self.table.arrays[self.table.columns[stream.name] + row[0]]
+        arrays, index = self._place(stream, row)
+        return arrays[index]
 
     def _store(self, stream: Stream, row: tuple[int, int], value: Array) -> None:
-        library, dtype = self.store.backend.library, self.store.leaves[0].dtype
-        if dtype in PARTS:
-            value = from_pairs(library.xp, value, library.dtype(dtype))
+        library, columns = self.backend.library, self.table.columns
+        if self.like.dtype in PARTS:
+            value = from_pairs(library.xp, value, library.dtype(self.like.dtype))
         else:
             value = library.astype(value, stream.dtype)
         if isinstance(value, np.generic):  # NumPy's arithmetic turns 0-d arrays into scalars
             value = np.asarray(value)
-        columns = self.table.columns
-        in_place = self.in_place if stream.is_state else columns[stream.name] == columns["x"]
+        in_place = columns["out"] == columns["x"] if stream.kind == "column" else self.in_place
+        arrays, index = self._place(stream, row)
         if in_place and library.has_memory(value):
-            self._load(stream, row)[...] = value
-        elif stream.is_state:
-            self.store.field(stream.name)[row[1]] = value
+            arrays[index][...] = value
         else:
-            self.table.arrays[self.table.columns[stream.name] + row[0]] = value
+            arrays[index] = value
 
 
 class PortableBackend(Backend):
     name = "array-api"
     writes_by_address = False
 
-    def store(self, leaves: tuple[Leaf, ...]) -> Store:
-        return PortableStore(self, leaves)
+    def store(self, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]) -> Store:
+        return PortableStore(self, leaves, extents)
 
     def runner(
         self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool

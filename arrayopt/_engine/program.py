@@ -3,10 +3,12 @@
 import math
 import threading
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple, TypeAlias
 
+from .lines import Exchange
 from .passes import Launch, Pass
-from .trace import Exchange, Trace, Undecided
+from .trace import Trace, Undecided
 
 Prepared: TypeAlias = tuple[Launch, tuple[float, ...], tuple[Any, ...]]
 """A step that has passed every check: its writing pass, that pass's arguments, and its results."""
@@ -36,7 +38,7 @@ class _Segment(NamedTuple):
 class Program:
     """Only reads until it returns, so a run can be abandoned or repeated at any point.
 
-    `alone(launchers, *parameters)` runs it for a whole model. `together` is the same function as
+    `alone(runner, *parameters)` runs it for a whole model. `together` is the same function as
     a generator, for one part of a model, to be driven by `run_together`.
     """
 
@@ -52,6 +54,8 @@ class Program:
         self._scope |= {"inf": math.inf, "nan": math.nan}
         self._names: dict[Any, str] = {}
         self._lock = threading.Lock()
+        self.computes_on_arrays = False
+        """Whether its own lines do array arithmetic, which may warn."""
         self.explore(())
 
     def explore(self, decisions: tuple[bool, ...]) -> None:
@@ -61,7 +65,8 @@ class Program:
                 self._record(trace)
             except Undecided as stop:
                 condition = stop.condition
-            self._segments[decisions] = _Segment(trace.lines, condition)
+            self._segments[decisions] = _Segment(trace.lines.written, condition)
+            self.computes_on_arrays |= any("runner." in line for line in trace.lines.written)
             self.alone = self._compile_on_first_call("alone")
             self.together = self._compile_on_first_call("together")
 
@@ -69,7 +74,7 @@ class Program:
         body = self._lines((), variant)
         if variant == "together":
             body.append("yield  # never reached; makes a step with no exchange a generator too")
-        return "\n    ".join([f"def {variant}(launchers, {self._parameters}):", *body])
+        return "\n    ".join([f"def {variant}(runner, {self._parameters}):", *body])
 
     def name_in_source(self, step: Pass) -> str:
         return self._names[step]
@@ -86,7 +91,9 @@ class Program:
 
     def _name_of(self, thing: Any) -> str:
         # Each recording repeats the path so far. Sharing names keeps that from adding passes.
-        key = (thing.instructions, thing.sums, thing.stores) if isinstance(thing, Pass) else thing
+        key = thing
+        if isinstance(thing, Pass):
+            key = tuple(getattr(thing, field.name) for field in fields(thing))
         if key not in self._names:
             label = getattr(thing, "__name__", "pass").strip("<>")
             self._names[key] = self._names[thing] = name = f"{label}_{len(self._scope)}"

@@ -1,36 +1,15 @@
-"""Records one path through a step: element work as passes, scalar work as lines of Python."""
+"""Records one path through a step as a graph, and has its lines written as they are needed."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from .._dtypes import precision
+from .._math import Extent
+from .graph import ELEMENT, PER_ARRAY, SCALAR, SUMMARY, Graph
+from .lines import Lines, tuple_of
 from .operations import OPERATIONS
-from .passes import Instruction, Pass, Stream
-from .standins import Element, Scalar, Value, cannot_fuse
-
-
-class Node(NamedTuple):
-    """`kind` is "load" or a key of `OPERATIONS` for elements. For scalars it is "constant",
-    "python" (`detail` is a template), "sum" or "exchange" (`detail` is the scope)."""
-
-    kind: str
-    operands: tuple[int, ...] = ()
-    detail: Any = None
-
-    @property
-    def is_element(self) -> bool:
-        return self.kind == "load" or self.kind in OPERATIONS
-
-
-class Exchange(NamedTuple):
-    """The line at which the parts of a model pool some values."""
-
-    targets: str
-    scope: str
-    values: str
+from .passes import Stream
+from .standins import Element, Scalar, Summary, Value, cannot_fuse
 
 
 class Undecided(BaseException):
@@ -41,11 +20,7 @@ class Undecided(BaseException):
 
 
 class Trace:
-    """Follows `decisions` at each branch, and keeps the lines that come after the last one.
-
-    A scalar's line is written only when something needs it, so sums wait as long as they can and
-    those that are then ready share a pass.
-    """
+    """Follows `decisions` at each branch, and keeps the lines that come after the last one."""
 
     def __init__(
         self,
@@ -56,224 +31,175 @@ class Trace:
     ) -> None:
         self.dtype = shown_dtype
         self._columns, self._precision = columns, precision(columns["x"])
-        self.lines: list[str | Exchange] = []
-        self._decisions = iter(decisions)
-        self._name_of = name_of
-        self._nodes: list[Node] = []
-        self._index: dict[Node, int] = {}
-        self._names: dict[int, str] = {}
+        self._decisions, self._name_of = iter(decisions), name_of
         self._decided: dict[int, bool] = {}
-        self._requirements: list[tuple[int, str]] = []
+        self.graph = Graph()
+        self.lines = Lines(self.graph, self._precision, name_of)
 
-    # What a step is made of.
+    # Inputs.
 
     def load(self, name: str) -> Element:
-        return Element(self, self._add("load", (), Stream(name, False, False, self._columns[name])))
+        return self._load(Stream(name, "column", False, self._columns[name]))
 
-    def load_state(self, name: str) -> Element:
-        return Element(self, self._add("load", (), Stream(name, True, False, self._precision)))
+    def load_state(self, name: str, extent: Extent = Extent.ELEMENTS) -> Value:
+        if extent is Extent.ELEMENTS:
+            return self._load(Stream(name, "state", False, self._precision))
+        if extent is Extent.ONE:
+            return Element(self, self._line(PER_ARRAY, f"runner.read_vector({name!r})"))
+        return Summary(self, self._line(SUMMARY, f"runner.read_summaries({name!r})"))
+
+    def _load(self, stream: Stream, *after: int) -> Element:
+        return Element(self, self.graph.add("load", ELEMENT, after, stream))
+
+    # Values of the whole model.
 
     def python(self, template: str, *operands: Any) -> Scalar:
-        return Scalar(self, self._add("python", operands, template))
+        if any(isinstance(operand, Element | Summary) for operand in operands):
+            cannot_fuse("an array where a number is needed", "reduce it with totals first")
+        return Scalar(self, self._line(SCALAR, template, *operands))
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Scalar:
-        if any(isinstance(argument, Element) for argument in arguments):
-            cannot_fuse(f"an array as an argument of {function.__name__}", "pass it a sum")
-        slots = ", ".join(f"{{{i}}}" for i in range(len(arguments)))
-        return self.python(f"{self._name_of(function)}({slots})", *arguments)
+        return self.python(f"{self._name_of(function)}({_slots(arguments)})", *arguments)
 
-    def apply(self, name: str, *operands: Any) -> Element:
-        kinds = "".join(self._kind(operand) for operand in operands)
-        if kinds != OPERATIONS[name].operands or not any(isinstance(o, Element) for o in operands):
-            cannot_fuse(
-                f"{name} with these operands",
-                "give it at least one array, and turn booleans into numbers with xp.where",
-            )
-        return Element(self, self._add(name, operands))
+    def _line(self, level: int, template: str, *operands: Any) -> int:
+        return self.graph.add("python", level, map(self.graph.node_of, operands), template)
 
     def local_sum(self, element: Element) -> Scalar:
         """Sum over the arrays that run this program together, which may be part of the model."""
-        return Scalar(self, self._add("sum", (element,)))
+        return Scalar(self, self.graph.add("sum", SCALAR, [self._spread(element)]))
 
     def exchange(self, scope: str, values: Iterable[Scalar]) -> tuple[Scalar, ...]:
         """Pool values with the other parts of the model."""
-        values = tuple(values)
-        node = Scalar(self, self._add("exchange", values, scope))
-        return tuple(Scalar(self, self._add("part", (node,), i)) for i in range(len(values)))
+        nodes = [value.node for value in values]
+        pooled = self.graph.add("exchange", SCALAR, nodes, scope)
+        return tuple(
+            Scalar(self, self.graph.add("part", SCALAR, [pooled], i)) for i in range(len(nodes))
+        )
 
     def totals(self, elements: Iterable[Element]) -> tuple[Scalar, ...]:
         return self.exchange("totals", map(self.local_sum, elements))
 
+    # Values of elements, and of single arrays.
+
+    def apply(self, name: str, *operands: Any) -> Element:
+        graph, operation = self.graph, OPERATIONS[name]
+        nodes = list(map(graph.node_of, operands))
+        level = max(graph[i].level for i in nodes)
+        kinds = "".join("b" if i in graph.booleans else "f" for i in nodes)
+        if kinds != operation.operands or level not in (ELEMENT, PER_ARRAY):
+            cannot_fuse(
+                f"{name} with these operands",
+                "give it at least one array, and turn booleans into numbers with xp.where",
+            )
+        if level == PER_ARRAY:
+            template = f"runner.on_vectors({operation.array_api!r}, {_slots(nodes)})"
+            node = graph.add("python", level, nodes, template)
+        else:
+            node = graph.add(name, level, map(self._as_operand, nodes))
+        if operation.result == "b":
+            graph.booleans.add(node)
+        return Element(self, node)
+
+    def _as_operand(self, node: int) -> int:
+        """A kernel is given one array's truth as a number."""
+        graph = self.graph
+        if node in graph.booleans and graph[node].level == PER_ARRAY:
+            return graph.add("not_equal", ELEMENT, [node, graph.node_of(0)])
+        return node
+
+    def _spread(self, value: Any) -> int:
+        """The node of a value, given to every element if it is not theirs already."""
+        node = self.graph.node_of(value)
+        if node in self.graph.booleans:
+            cannot_fuse("a boolean array as a result", "turn it into numbers with xp.where")
+        if self.graph[node].level == ELEMENT:
+            return node
+        return self.apply("add", self.apply("zeros_like", self.load("x")), value).node
+
+    def norm(self, element: Element, of_mean: bool) -> Element:
+        squares = self.graph.add("sum", PER_ARRAY, [self._spread(element * element)])
+        template = f"runner.roots({{0}}, {of_mean})"
+        return Element(self, self.graph.add("python", PER_ARRAY, [squares], template))
+
+    def call_on_arrays(
+        self, function: Callable[..., Any], results: Sequence[Extent], arguments: Sequence[Any]
+    ) -> list[Value]:
+        """Run a function on the real arrays, which pass through scratch memory."""
+        graph = self.graph
+        nodes = [
+            graph.add("spill", SUMMARY, [self._spread(a)])
+            if isinstance(a, Element)
+            else graph.node_of(a)
+            for a in arguments
+        ]
+        call = f"runner.call({self._name_of(function)}, {len(results)}, {_slots(nodes)})"
+        called = graph.add("python", SUMMARY, nodes, call)
+        values: list[Value] = []
+        for i, extent in enumerate(results):
+            if extent is Extent.ELEMENTS:
+                stream = Stream(f"result{called}_{i}", "scratch", False, self._precision)
+                filled = f"runner.fill({stream.name!r}, {{0}}[{i}])"
+                values.append(self._load(stream, graph.add("python", SUMMARY, [called], filled)))
+            else:
+                values.append(Summary(self, graph.add("python", SUMMARY, [called], f"{{0}}[{i}]")))
+        return values
+
+    # Control.
+
     def require(self, condition: Scalar, reason: str) -> None:
         """Refuse the step unless `condition` holds. It is tested as soon as its sums exist."""
-        self._requirements.append((condition.node, reason))
-        self._test_requirements()
+        self.lines.require(condition.node, reason)
 
     def branch(self, condition: Scalar) -> bool:
         if condition.node not in self._decided:
-            name = self._evaluate(condition.node)
+            name = self.lines.evaluate(condition.node)
             decision = next(self._decisions, None)
             if decision is None:
                 raise Undecided(name)
             self._decided[condition.node] = decision
-            self.lines = []
+            self.lines.written = []
         return self._decided[condition.node]
 
-    def tuned_scalars(self, elements: Iterable[Element]) -> list[Scalar]:
-        """The numbers in these elements that a rule has worked out from its `totals`."""
-        return [
-            Scalar(self, node)
-            for node in self._inputs([element.node for element in elements])
-            if any(self._nodes[i].detail == "totals" for i in self._ancestors([node]))
-        ]
+    def is_tuned(self, value: Any) -> bool:
+        """Whether a rule has worked a value out from its `totals`."""
+        ancestors = self.graph.ancestors([self.graph.node_of(value)])
+        return any(self.graph[i].detail == "totals" for i in ancestors)
+
+    def tuned_scalars(self, values: Iterable[Any]) -> list[Scalar]:
+        """Those tuned numbers that a pass over these values would be given."""
+        inputs = self.graph.inputs(map(self.graph.node_of, values), SCALAR)
+        return [number for i in inputs if self.is_tuned(number := Scalar(self, i))]
 
     def finish(
-        self, columns: Mapping[str, Element], state: Mapping[str, Element], results: Iterable[Any]
+        self,
+        columns: Mapping[str, Any],
+        state: Mapping[str, Any],
+        extents: Mapping[str, Extent],
+        results: Iterable[Any],
     ) -> None:
         """End with a line that returns the writing pass, not yet run, and `results`."""
-        for i, node in enumerate(self._nodes):
-            if node.kind in ("sum", "exchange"):
-                self._evaluate(i)
-        stores = {Stream(name, True, True, self._precision): e.node for name, e in state.items()}
-        stores |= {
-            Stream(name, False, True, self._columns[name]): e.node for name, e in columns.items()
-        }
-        write, arguments = self._pass([], stores)
-        values = _tuple(self._evaluate(self._node(result)) for result in results)
-        self.lines.append(f"return {write}, {_tuple(arguments)}, {values}")
-
-    # The graph.
-
-    def _add(self, kind: str, operands: Iterable[Any], detail: Any = None) -> int:
-        node = Node(kind, tuple(map(self._node, operands)), detail)
-        if node not in self._index:
-            self._index[node] = len(self._nodes)
-            self._nodes.append(node)
-        return self._index[node]
-
-    def _node(self, value: Any) -> int:
-        if isinstance(value, Value):
-            return value.node
-        if isinstance(value, np.generic):
-            value = value.item()
-        if not isinstance(value, float | int | str | None):
-            cannot_fuse(f"a {type(value).__name__} from outside", "pass numbers as hyperparameters")
-        if isinstance(value, float) and not math.isfinite(value):  # these have no literal
-            return self._add("python", (), str(value))
-        # The text keeps 1, 1.0 and True apart, and 0.0 from -0.0.
-        return self._add("constant", (), (repr(value), value))
-
-    def _kind(self, value: Any) -> str:
-        index = self._node(value)
-        operation = OPERATIONS.get(self._nodes[index].kind)
-        return operation.result if operation else "f"
-
-    def _ancestors(
-        self, roots: Iterable[int], through: Callable[[int], bool] = lambda _: True
-    ) -> list[int]:
-        found, stack = set(), list(roots)
-        while stack:
-            if (i := stack.pop()) not in found:
-                found.add(i)
-                stack += self._nodes[i].operands if through(i) else ()
-        return sorted(found)
-
-    def _element_graph(self, roots: Iterable[int]) -> list[int]:
-        return self._ancestors(roots, lambda i: self._nodes[i].is_element)
-
-    def _inputs(self, roots: Iterable[int]) -> list[int]:
-        """The scalars that a pass over these elements is given."""
-        graph = ((i, self._nodes[i]) for i in self._element_graph(roots))
-        return [i for i, node in graph if not node.is_element and node.kind != "constant"]
-
-    def _is_ready(self, roots: Iterable[int]) -> bool:
-        """Whether these need no further pass or exchange."""
-        return not any(
-            i not in self._names and self._nodes[i].kind in ("sum", "exchange")
-            for i in self._ancestors(roots, lambda i: i not in self._names)
-        )
-
-    # The lines.
-
-    def _evaluate(self, index: int) -> str:
-        """Write the lines that compute a scalar, and return its name."""
-        kind, operands, detail = self._nodes[index]
-        if kind == "constant":
-            return f"({detail[0]})" if detail[0].startswith("-") else str(detail[0])
-        if kind == "part":
-            return f"{self._evaluate(operands[0])}_{detail}"
-        if index not in self._names:
-            if kind == "sum":
-                self._run_sums(index)
-            elif kind == "exchange":
-                self._run_exchange(index)
+        stores, others = {}, {}
+        for name, value in state.items():
+            extent, node = extents.get(name, Extent.ELEMENTS), self.graph.node_of(value)
+            if extent is Extent.ELEMENTS:
+                stores[Stream(name, "state", True, self._precision)] = self._spread(value)
+            elif self.graph[node].level == (PER_ARRAY if extent is Extent.ONE else SUMMARY):
+                others[name] = node
             else:
-                self._assign(index, detail.format(*map(self._evaluate, operands)))
-        return self._names[index]
+                source = "norm" if extent is Extent.ONE else "an @array_function"
+                cannot_fuse(f"this value for the state's {name!r}", f"it must come from {source}")
+        for name, value in columns.items():
+            stores[Stream(name, "column", True, self._columns[name])] = self._spread(value)
 
-    def _assign(self, index: int, expression: str) -> None:
-        if index not in self._names:  # a requirement may have needed it meanwhile
-            self._names[index] = expression if expression.isidentifier() else f"s{index}"
-            if not expression.isidentifier():
-                self.lines.append(f"s{index} = {expression}")
-
-    def _run_sums(self, wanted: int) -> None:
-        for i in self._inputs(self._nodes[wanted].operands):
-            self._evaluate(i)
-        if wanted in self._names:
-            return
-        ready = [
-            i
-            for i, node in enumerate(self._nodes)
-            if node.kind == "sum" and i not in self._names and self._is_ready(node.operands)
-        ]
-        launch, arguments = self._pass([self._nodes[i].operands[0] for i in ready], {})
-        self._names |= {i: f"s{i}" for i in ready}
-        self.lines.append(f"{_tuple(f's{i}' for i in ready)} = {launch}({', '.join(arguments)})")
-        self._test_requirements()
-
-    def _run_exchange(self, index: int) -> None:
-        # Every part of the model must reach its exchanges in the same order.
-        for i in range(index):
-            if self._nodes[i].kind == "exchange":
-                self._evaluate(i)
-        _, operands, scope = self._nodes[index]
-        values = _tuple(map(self._evaluate, operands))
-        targets = _tuple(f"s{index}_{i}" for i in range(len(operands)))
-        self._names[index] = f"s{index}"
-        self.lines.append(Exchange(targets, scope, values))
-        self._test_requirements()
-
-    def _test_requirements(self) -> None:
-        for requirement in self._requirements.copy():
-            condition, reason = requirement
-            if self._is_ready([condition]):
-                self._requirements.remove(requirement)
-                self.lines.append(f"if not {self._evaluate(condition)}: raise Refused({reason!r})")
-
-    def _pass(self, sums: list[int], stores: dict[Stream, int]) -> tuple[str, list[str]]:
-        """Build a pass; return the expression for its launcher, and its arguments."""
-        roots = [*sums, *stores.values()]
-        inputs = self._inputs(roots)
-        position = {i: p for p, i in enumerate(self._element_graph(roots))}
-        instructions = []
-        for i in position:
-            kind, operands, detail = self._nodes[i]
-            if kind == "constant":
-                instructions.append(Instruction(kind, (), float(detail[1])))
-            elif i in inputs:
-                instructions.append(Instruction("argument", (), inputs.index(i)))
-            else:
-                instructions.append(Instruction(kind, tuple(position[j] for j in operands), detail))
-        built = Pass(
-            self._precision,
-            tuple(instructions),
-            len(inputs),
-            tuple(position[i] for i in sums),
-            tuple((stream, position[i]) for stream, i in stores.items()),
-        )
-        return f"launchers[{self._name_of(built)}]", [self._evaluate(i) for i in inputs]
+        lines = self.lines
+        lines.run_all_sums()
+        write, arguments = lines.launcher([], stores)
+        if others:
+            entries = ", ".join(f"{name!r}: {lines.evaluate(i)}" for name, i in others.items())
+            write = f"runner.also_storing({write}, {{{entries}}})"
+        values = tuple_of(lines.evaluate(self.graph.node_of(result)) for result in results)
+        lines.written.append(f"return {write}, {tuple_of(arguments)}, {values}")
 
 
-def _tuple(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items).rstrip()})"
+def _slots(operands: Sequence[Any]) -> str:
+    return ", ".join(f"{{{i}}}" for i in range(len(operands)))

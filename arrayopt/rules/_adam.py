@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import ema, shrink, update_rule
+from .._math import shrink, update_rule
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Rate
 from .._typing import Array
+from ._moments import moments, root_mean_square
 
 
 class AdamState(NamedTuple):
@@ -24,10 +25,9 @@ def adam(
 ) -> tuple[Array, AdamState]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `Adam`."""
     xp = array_namespace(x)
-    m = ema(state.m, g, beta1)
-    v = ema(state.v, g * g, beta2)
+    m, v = moments(state, g, beta1, beta2)
     v_max = xp.maximum(state.v_max, v) if amsgrad else state.v_max
-    size = xp.sqrt(v_max if amsgrad else v) * (1 - beta2**t) ** -0.5
+    size = root_mean_square(v_max if amsgrad else v, t, beta2)
     return -lr / (1 - beta1**t) * m / (size + eps), AdamState(m, v, v_max)
 
 

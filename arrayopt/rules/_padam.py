@@ -1,14 +1,15 @@
 """Padam."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import ema, update_rule
+from .._math import update_rule
 from .._policy import Policy
-from .._ranges import Decay, Epsilon, Interval, Rate
-from .._typing import Array, Schedule
+from .._ranges import Decay, Epsilon, Exponent, Rate
+from .._typing import Array
+from ._moments import moments
 
 
 class PadamState(NamedTuple):
@@ -25,8 +26,7 @@ def padam(
     """Return the step to add to `x`, and the next state. See `Padam`."""
     xp = array_namespace(x)
     rate = lr * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
-    m = ema(state.m, g, beta1)
-    v = ema(state.v, g * g, beta2)
+    m, v = moments(state, g, beta1, beta2)
     v_max = xp.maximum(state.v_max, v)
     return -rate * m / (v_max + eps) ** partial, PadamState(m, v, v_max)
 
@@ -51,7 +51,7 @@ class Padam(Policy):
     lr: Rate = 0.01
     beta1: Decay = 0.9
     beta2: Decay = 0.999
-    partial: Annotated[float | Schedule, Interval(0, 0.5, "[]")] = 0.25
+    partial: Exponent = 0.25
     eps: Epsilon = 1e-8
 
     rule = staticmethod(padam)

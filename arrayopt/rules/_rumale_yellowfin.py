@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import cbrt, isfinite, nan, sqrt
 from typing import Any, NamedTuple
 
-from .._math import ema, scalar_function, totals, update_rule
+from .._math import ema, follow_rate, scalar_function, totals, update_rule
 from .._policy import Policy
 from .._ranges import Count, Decay, Rate
 from .._typing import Array
@@ -38,9 +38,8 @@ def tune_like_rumale(
 ) -> RumaleTuner:  # fmt: skip
     """Update the estimates from this step's sums. An overflow shows as a NaN rate."""
     rate, momentum, first_lr, _, window, h_min, h_max, mean_square, mean_norm, distance = tuner
-    if not first_lr:
-        rate = first_lr = lr
-    lr_ratio = lr / first_lr if first_lr else 0.0
+    rate = rate if first_lr else lr
+    first_lr, lr_ratio = follow_rate(first_lr, lr)
     if not window:
         momentum = first_momentum
         if g_g == 0:  # nothing to estimate from yet
@@ -51,8 +50,8 @@ def tune_like_rumale(
     h_min = decay * h_min + weight * min(window)
     h_max = decay * h_max + weight * max(window)
     mean_square = decay * mean_square + weight * g_g
-    if not (h_min and mean_square):
-        return tuner._replace(rate=nan)
+    if not (h_min and mean_square):  # zero gradients have emptied the estimates
+        return tuner._replace(rate=rate, first_lr=first_lr, lr_ratio=lr_ratio, window=window)
     variance = mean_square - m_m if mean_square > m_m else 0.0
     mean_norm = decay * mean_norm + weight * sqrt(g_g + DELTA)
     distance = decay * distance + weight * mean_norm / mean_square

@@ -1,11 +1,13 @@
-"""Stochastic gradient descent."""
+"""Rules whose only state is momentum: SGD, QHSGD and Lion."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._math import update_rule
+from array_api_compat import array_namespace
+
+from .._math import ema, update_rule
 from .._policy import Policy
-from .._ranges import Fraction, Rate
+from .._ranges import Decay, Fraction, Rate
 from .._typing import Array
 
 
@@ -55,3 +57,73 @@ class SGD(Policy):
                 "nesterov=True needs momentum above 0 and dampening=0, "
                 f"not momentum={self.momentum!r} and dampening={self.dampening!r}"
             )
+
+
+class MomentumState(NamedTuple):
+    m: Array
+
+
+@update_rule
+def qhsgd(
+    x: Array, g: Array, state: MomentumState, t: int,
+    *, lr: float, momentum: float, nu: float,
+) -> tuple[Array, MomentumState]:  # fmt: skip
+    """Return the step to add to `x`, and the next state. See `QHSGD`."""
+    m = ema(state.m, g, momentum)
+    return -lr * ema(m, g, nu), MomentumState(m)
+
+
+@dataclass(kw_only=True)
+class QHSGD(Policy):
+    """Quasi-hyperbolic momentum: a mix of the gradient and its average.
+
+        m ⇐_momentum g
+        x ← x − lr·((1 − ν)g + νm)
+
+    Ma and Yarats 2018, arXiv:1810.06801; the same numbers as ensmallen.
+
+    >>> x = np.zeros(2)
+    >>> ao.Optimizer(ao.QHSGD(lr=1, momentum=0.5, nu=0.5)).step(x, [1.0, -2.0]).round(4).tolist()
+    [-0.75, 1.5]
+    """
+
+    lr: Rate = 0.01
+    momentum: Decay = 0.999
+    nu: Fraction = 0.7
+
+    rule = staticmethod(qhsgd)
+    squares_gradient = False
+
+
+@update_rule
+def lion(
+    x: Array, g: Array, state: MomentumState, t: int,
+    *, lr: float, beta1: float, beta2: float,
+) -> tuple[Array, MomentumState]:  # fmt: skip
+    """Return the step to add to `x`, and the next state. See `Lion`."""
+    xp = array_namespace(x)
+    return -lr * xp.sign(ema(state.m, g, beta1)), MomentumState(ema(state.m, g, beta2))
+
+
+@dataclass(kw_only=True)
+class Lion(Policy):
+    """Steps by the sign of the momentum, so every element moves by `lr`.
+
+        x ← x − lr·sign(β₁m + (1 − β₁)g)
+        m ⇐_β₂ g
+
+    Chen et al. 2023, arXiv:2302.06675; the same numbers as optax.
+
+    >>> x = np.zeros(2)
+    >>> ao.Optimizer(ao.Lion(lr=0.1)).step(x, [1.0, -2.0]).round(4).tolist()
+    [-0.1, 0.1]
+    """
+
+    lr: Rate = 0.0001
+    beta1: Decay = 0.9
+    beta2: Decay = 0.99
+    weight_decay: Rate = 0.001
+    decoupled_weight_decay: bool = True
+
+    rule = staticmethod(lion)
+    squares_gradient = False

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import scalar_function, totals, update_rule
+from .._math import StartsAtX, scalar_function, totals, update_rule
 from .._policy import Policy
 from .._ranges import Count, Decay, Rate
 from .._typing import Array
@@ -34,7 +34,7 @@ class Tuner(NamedTuple):
 class YellowFinState(NamedTuple):
     m: Array
     velocity: Array
-    x0: Array
+    x0: StartsAtX
     tuner: Tuner = Tuner()
 
 
@@ -96,8 +96,7 @@ def yellowfin(
 ) -> tuple[Array, YellowFinState]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `YellowFin`."""
     xp = array_namespace(x)
-    x0 = state.x0 if state.tuner.count and t > 1 else xp.asarray(x, copy=True)
-    moved = x - x0
+    moved = x - state.x0
     g_g, g_m, m_m, moved_squared = totals(g * g, g * state.m, state.m * state.m, moved * moved)
     negligible = 1024 * float(xp.finfo(x.dtype).smallest_normal)
     tuner = tune(
@@ -106,7 +105,7 @@ def yellowfin(
     )  # fmt: skip
     m = (1 - tuner.weight) * state.m + tuner.weight * tuner.clip * g
     velocity = tuner.momentum * state.velocity - tuner.push * g
-    return velocity, YellowFinState(m, velocity, x0, tuner)
+    return velocity, YellowFinState(m, velocity, state.x0, tuner)
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,7 @@ import functools
 import operator
 from types import SimpleNamespace
 
+import array_api_strict
 import numpy as np
 
 from . import compiler
@@ -53,7 +54,7 @@ class ndarray:
 
     def __setitem__(self, index, value):
         with np.errstate(all="ignore"):
-            _operand(self)[index] = _operand(value)
+            _operand(self)[_operand(index)] = _operand(value)
 
     def reshape(self, shape, order="C"):
         return self._view(self._memory.reshape(shape, order=order))
@@ -61,6 +62,9 @@ class ndarray:
     @property
     def T(self):
         return self._view(self._memory.T)
+
+    def copy(self):
+        return ndarray(_operand(self).copy())
 
     def __len__(self):
         return len(self._memory)
@@ -77,15 +81,6 @@ class ndarray:
 
     def __array__(self, *_, **__):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
-
-    def __add__(self, other):
-        return _on_device(np.add)(self, other)
-
-    def __truediv__(self, other):
-        return _on_device(np.divide)(self, other)
-
-    def __rmul__(self, other):
-        return _on_device(np.multiply)(other, self)
 
 
 def _operand(value):
@@ -105,8 +100,31 @@ def _on_device(function):
     return call
 
 
-for _name in ("zeros", "full", "isfinite", "isnan", "all", "any", "max", "abs", "astype"):
-    globals()[_name] = _on_device(getattr(np, _name))
+for _name, _function in {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "matmul": np.matmul,
+}.items():
+    setattr(ndarray, f"__{_name}__", _on_device(_function))
+    setattr(ndarray, f"__r{_name}__", _on_device(lambda a, b, f=_function: f(b, a)))
+
+
+def __getattr__(name):
+    """The array API's functions, which are NumPy's on device arrays."""
+    if name.startswith("_") or not hasattr(array_api_strict, name):
+        raise AttributeError(name)
+    found = getattr(np, name)
+    return found if isinstance(found, type) else _on_device(found)
+
+
+def stack(arrays, axis):
+    return ndarray(np.stack(list(map(_operand, arrays)), axis))
+
+
+def clip(array, min=None, max=None):
+    return _on_device(np.clip)(array, min, max)
 
 
 def broadcast_to(array, shape):

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from ..._libraries import CuPy
 from ..._typing import Array, cached
-from ..backend import Leaf, Reader, Runner, Store, Table, Watch
+from ..backend import Leaf, Reader, Store, Table, Watch
 from ..fused import FusedBackend, FusedRunner, Slab
 from ..passes import Launch, Pass
+from ..runner import Runner
 from . import source
 
 OPTIONS = ("--fmad=false",)
@@ -24,8 +25,8 @@ MOST_SUMMING_BLOCKS = 1024
 
 
 @cached
-def _compile(cupy: Any, text: str) -> Any:
-    return cupy.RawKernel(text, "kernel", options=OPTIONS)
+def _compile(cupy: Any, text: str, name: str = "kernel") -> Any:
+    return cupy.RawKernel(text, name, options=OPTIONS)
 
 
 @cached
@@ -36,66 +37,90 @@ def _kernel(cupy: Any, step: Pass, capacity: int) -> Any:
 class CudaRunner(FusedRunner):
     _uploaded: tuple[bytes, Array] = (b"", None)
 
-    @functools.cached_property
-    def _library(self) -> Any:
-        return self.store.backend.library
+    def _upload(self, array: NDArray[np.int64]) -> Array:
+        return self.backend.library.adopt(array, self.like.device)
 
     @functools.cached_property
-    def _chunks(self) -> Array:
+    def _chunks(self) -> tuple[Array, Array]:
+        """On the device: the chunks, and where those of each row start."""
         chunks = self.chunks(SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED)
-        return self._library.adopt(chunks, self.store.leaves[0].device)
+        starts = np.searchsorted(chunks[:, 4], np.arange(len(self.rows) + 1)).astype(np.int64)
+        return self._upload(chunks), self._upload(starts)
 
     def _addresses_on_device(self) -> int:
         """New memory for each change, since an earlier launch may not have read the old yet."""
         current = self.table.addresses.tobytes()
         if current != self._uploaded[0]:
-            on_device = self._library.adopt(self.table.addresses, self.store.leaves[0].device)
-            self._uploaded = current, on_device
+            self._uploaded = current, self._upload(self.table.addresses)
         return int(self._uploaded[1].data.ptr)
 
+    def on_vectors(self, function: str, *operands: Any) -> Array:
+        with self.backend.library.on(self.like.device):
+            return getattr(self.backend.library.xp, function)(*operands)
+
+    def as_vector(self, vector: Array) -> Array:
+        return self.backend.library.astype(vector, self.dtype)  # it is dense already
+
     def bind(self, step: Pass) -> Launch:
-        cupy, leaf, table = self._library.cupy, self.store.leaves[0], self.table
+        cupy, device, table = self.backend.library.cupy, self.like.device, self.table
         capacity = next((size for size in CAPACITIES if len(table.addresses) <= size), 0)
-        kernel, chunk_count = _kernel(cupy, step, capacity), len(self._chunks)
-        blocks = max(1, min(chunk_count, MOST_SUMMING_BLOCKS) if step.sums else chunk_count)
-        with cupy.cuda.Device(leaf.device):
+        kernel, chunks = _kernel(cupy, step, capacity), self._chunks[0]
+        blocks = max(1, len(chunks))
+        if step.sums and not step.per_array_sums:
+            blocks = min(blocks, MOST_SUMMING_BLOCKS)
+        with cupy.cuda.Device(device):
             kernel.compile()
             partials = cupy.empty((blocks, len(step.sums)), np.float64)
 
         # CuPy passes a structured array of one element by value.
         packed = np.zeros(1, source.argument_dtype(step, capacity))
-        packed["chunks"], packed["chunk_count"] = self._chunks.data.ptr, chunk_count
+        packed["chunks"], packed["chunk_count"] = chunks.data.ptr, len(chunks)
         packed["partials"] = partials.data.ptr
-        columns = [table.columns[stream.name] for stream in step.streams if not stream.is_state]
+        columns = [table.columns[s.name] for s in step.streams if s.kind == "column"]
         streams, numbers = packed["streams"][0], packed["numbers"][0, : step.argument_count]
         addresses = packed["addresses"].reshape(-1)[: len(table.addresses)]
-        find_slabs = self.slab_finder(step)
+        find_slabs, whole = self.slab_finder(step), len(step.sums) - step.per_array_sums
 
-        def point_at_state() -> list[Slab]:
-            slabs = find_slabs(self.store)
+        def point_at_memory(vectors: Sequence[Array]) -> list[Slab]:
+            slabs = find_slabs(vectors)
             streams[:] = columns + [address for _, address in slabs]
             return slabs
 
-        fixed_slabs = point_at_state() if self.in_place else None
+        fixed = point_at_memory(()) if self.in_place and not step.has_vectors else None
 
-        def launch(*arguments: float) -> tuple[float, ...]:
-            _held = point_at_state() if fixed_slabs is None else fixed_slabs
-            numbers[:] = arguments
+        def launch(*arguments: Any) -> tuple[Any, ...]:
+            _held = point_at_memory(arguments[len(numbers) :]) if fixed is None else fixed
+            numbers[:] = arguments[: len(numbers)]
             addresses[:] = table.addresses if capacity else self._addresses_on_device()
-            with cupy.cuda.Device(leaf.device):
+            with cupy.cuda.Device(device):
                 kernel((blocks,), (source.THREADS,), (packed,))
-                if not step.sums:
-                    return ()
+                per_array = self._add_rows(partials)[whole:] if step.per_array_sums else ()
+                if not whole:
+                    return per_array
                 rows = partials.get()  # the only wait
             with np.errstate(all="ignore"):
-                return tuple(rows.sum(axis=0).tolist())
+                return *rows.sum(axis=0).tolist()[:whole], *per_array
 
         return launch
+
+    def _add_rows(self, partials: Array) -> tuple[Array, ...]:
+        """A vector for each of a pass's sums."""
+        cupy, rows, sums = self.backend.library.cupy, len(self.rows), partials.shape[1]
+        totals = cupy.empty((sums, rows), np.float64)
+        pointers = (array.data.ptr for array in (partials, self._chunks[1], totals))
+        packed = np.array([(*pointers, rows, sums)], source.ADD_ROWS_DTYPE)
+        kernel = _compile(cupy, source.add_rows_module(), "add_rows")
+        kernel((-(-totals.size // source.THREADS),), (source.THREADS,), (packed,))
+        return tuple(totals[k] for k in range(sums))
 
 
 class CudaBackend(FusedBackend):
     name = "cuda"
     library: CuPy
+
+    def __init__(self, library: CuPy) -> None:
+        super().__init__(library)
+        self.vectors = library
 
     def runner(
         self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool

@@ -96,6 +96,24 @@ __device__ inline bfloat16 narrow_to_bfloat16(float f) {
 """,
 }
 
+ADD_ROWS_DTYPE = np.dtype(
+    [(name, "i8") for name in ("partials", "starts", "totals", "rows", "sums")]
+)
+ADD_ROWS = """
+struct add_rows_arguments { long long partials, starts, totals, rows, sums; };
+
+// Adds each array's chunks, in order.
+extern "C" __global__ void add_rows(const add_rows_arguments a) {
+    const long long n = (long long)blockIdx.x * THREADS + threadIdx.x;
+    if (n >= a.rows * a.sums) return;
+    const long long* start = (const long long*)a.starts + n % a.rows;
+    double total = 0;
+    for (long long c = start[0]; c < start[1]; c++)
+        total += ((const double*)a.partials)[c * a.sums + n / a.rows];
+    ((double*)a.totals)[n] = total;
+}
+"""
+
 
 def argument_dtype(step: Pass, capacity: int) -> np.dtype[Any]:
     """The kernel's argument. `capacity` addresses go by value; at 0, it points to them instead.
@@ -118,7 +136,12 @@ def module(passes: Mapping[str, Pass], heading: str = "", capacity: int = 0) -> 
     stored = {stream.dtype for step in passes.values() for stream in step.streams}
     conversions = [text for dtype, text in _CONVERSIONS.items() if dtype in stored]
     kernels = [_kernel(name, step, capacity) for name, step in passes.items()]
+    kernels += [ADD_ROWS] if any(step.per_array_sums for step in passes.values()) else []
     return "\n".join([textwrap.indent(heading, "// "), _PRELUDE, *conversions, *kernels])
+
+
+def add_rows_module() -> str:
+    return _PRELUDE + ADD_ROWS
 
 
 def _c_type(dtype: str) -> str:
@@ -137,8 +160,11 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
     before = [f"const {scalar} n{k} = a.numbers[{k}];" for k in range(step.argument_count)]
     pointers, loads, stores, after = [], [], [], []
     for k, stream in enumerate(step.streams):
+        if stream.kind == "vector":
+            pointers.append(f"const {scalar} own{k} = ((const {scalar}*)a.streams[{k}])[chunk[4]];")
+            continue
         start = f"a.streams[{k}] + offset"
-        if not stream.is_state:
+        if stream.kind == "column":
             start = f"{addresses}[a.streams[{k}] + leaf] + first"
         stored = _c_type(stream.dtype)
         pointers.append(f"{stored}* p{k} = ({stored}*){start};")
@@ -156,7 +182,7 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
 
 extern "C" __global__ void {name}(const {name}_arguments a) {{{block(before, 1)}
     for (long long c = blockIdx.x; c < a.chunk_count; c += gridDim.x) {{
-        const long long* chunk = (const long long*)a.chunks + 4 * c;
+        const long long* chunk = (const long long*)a.chunks + 5 * c;
         const long long leaf = chunk[0], first = chunk[1], length = chunk[2], offset = chunk[3];\
 {block(pointers, 2)}
         for (long long i = threadIdx.x * LANES; i < length; i += THREADS * LANES) {{
@@ -178,6 +204,8 @@ def _element(step: Pass, scalar: str) -> list[str]:
             value = repr(detail)
         elif operation == "argument":
             value = f"n{detail}"
+        elif operation == "load" and detail.kind == "vector":
+            value = f"own{step.streams.index(detail)}"
         elif operation == "load":
             value = f"v{step.streams.index(detail)}.lane[j]"
             value = f"widen({value})" if detail.dtype in _CONVERSIONS else value

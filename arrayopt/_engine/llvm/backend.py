@@ -3,14 +3,16 @@
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._typing import Array, cached
-from ..backend import Leaf, Reader, Runner, Store, Table, Watch
+from ..backend import Leaf, Reader, Store, Table, Watch
 from ..fused import FusedBackend, FusedRunner, Slab
 from ..passes import Launch, Pass
+from ..runner import Runner
 from . import source, threads
 from .headers import ArrayHeader, NativeReader
 from .jit import NativeCode
@@ -43,39 +45,55 @@ class LlvmRunner(FusedRunner):
         columns = [
             table.addresses[table.columns[stream.name] :].ctypes.data
             for stream in step.streams
-            if not stream.is_state
+            if stream.kind == "column"
         ]
         streams = (ctypes.c_int64 * len(step.streams))(*columns)
         arguments = (ctypes.c_double * step.argument_count)()
-        partials = (ctypes.c_double * (len(chunks) * len(step.sums)))()
+        partials = np.zeros((len(chunks), len(step.sums)))
         job = Job(
             kernel=code.address("kernel"),
             streams=ctypes.addressof(streams),
             arguments=ctypes.addressof(arguments),
             chunks=chunks.ctypes.data,
             chunk_count=len(chunks),
-            partials=ctypes.addressof(partials),
+            partials=partials.ctypes.data,
             sum_count=len(step.sums),
             releases_gil=self.size > SHORTEST_CHUNK,
         )
-        find_slabs = self.slab_finder(step)
-        slabs = find_slabs(self.store) if self.in_place else []
+        find_slabs, is_fixed = self.slab_finder(step), self.in_place and not step.has_vectors
+        slabs = find_slabs(()) if is_fixed else []
         for i, (_, address) in enumerate(slabs, len(columns)):
             streams[i] = address
         held = code, streams, arguments, chunks, partials, table.addresses, slabs
         launch = _with_threads(launcher().bind(job, held), job, self.size)
-        if self.in_place or len(columns) == len(streams):
-            return launch
-        cells, first_slab = memoryview(streams).cast("B").cast("q"), len(columns)
+        if not is_fixed and len(columns) < len(streams):
+            cells = memoryview(streams).cast("B").cast("q")[len(columns) :]
+            launch = _finding_memory(launch, find_slabs, cells, step.argument_count)
+        if step.per_array_sums:
+            launch = self._with_array_sums(launch, step, partials)
+        return launch
 
-        def launch_on_current_store(*numbers: float) -> tuple[float, ...]:
-            slabs, i = find_slabs(self.store), first_slab
-            for slab in slabs:
-                cells[i] = slab[1]
-                i += 1
-            return launch(*numbers)
+    def _with_array_sums(self, launch: Launch, step: Pass, partials: NDArray[Any]) -> Launch:
+        whole, rows = len(step.sums) - step.per_array_sums, self._chunks[:, 4].copy()
+        columns = list(partials.T[whole:])
 
-        return launch_on_current_store
+        def launch_and_add(*arguments: Any) -> tuple[Any, ...]:
+            sums = launch(*arguments)[:whole]
+            return *sums, *[np.bincount(rows, column, len(self.rows)) for column in columns]
+
+        return launch_and_add
+
+
+def _finding_memory(
+    launch: Launch, find_slabs: Callable[..., list[Slab]], cells: Any, numbers: int
+) -> Launch:
+    def launch_on_current_memory(*arguments: Any) -> tuple[Any, ...]:
+        slabs = find_slabs(arguments[numbers:])
+        for i, slab in enumerate(slabs):
+            cells[i] = slab[1]
+        return launch(*arguments[:numbers])
+
+    return launch_on_current_memory
 
 
 def _with_threads(launch: Launch, job: Job, size: int) -> Launch:

@@ -1,7 +1,7 @@
 """Writes a pass as LLVM IR. This needs no llvmlite.
 
 A kernel is `void f(ptr streams, ptr arguments, ptr chunk, ptr sums)`, and does one chunk. For a
-column, `streams` holds the address of its addresses; for state, the address of its slab.
+column, `streams` holds the address of its addresses; for anything else, that of its start.
 """
 
 import textwrap
@@ -91,12 +91,15 @@ class _Kernel:
             lines.append(f"{name}.at = getelementptr {kind}, ptr {array}, i64 {index}")
             lines.append(f"{name} = load {kind}, ptr {name}.at")
 
-        for k, name in enumerate(("%leaf", "%first", "%length", "%offset")):
+        for k, name in enumerate(("%leaf", "%first", "%length", "%offset", "%row")):
             load(name, "i64", "%chunk", k)
         for k, stream in enumerate(self.step.streams):
             load(f"%stream{k}", "ptr", "%streams", k)
             element = self.storage[stream].element
-            if stream.is_state:
+            if stream.kind == "vector":
+                load(f"%own{k}", element, f"%stream{k}", "%row")
+                lines.append(self.vectors.broadcast(f"%vector{k}", element, f"%own{k}"))
+            elif stream.kind != "column":
                 lines.append(f"%p{k} = getelementptr {element}, ptr %stream{k}, i64 %offset")
             else:
                 load(f"%array{k}", "ptr", f"%stream{k}", "%leaf")
@@ -111,10 +114,11 @@ class _Kernel:
     def _body(self, block: str, masked: bool) -> list[str]:
         step, vectors = self.step, self.vectors
         F, B, mask = self.spellings["F"], self.spellings["B"], "%mask" if masked else None
-        at = {stream: f"%{block}.p{k}" for k, stream in enumerate(step.streams)}
+        number = {s: k for k, s in enumerate(step.streams) if s.kind != "vector"}
+        at = {stream: f"%{block}.p{k}" for stream, k in number.items()}
         lines = [
-            f"{pointer} = getelementptr {self.storage[stream].element}, ptr %p{k}, i64 %loop.i"
-            for k, (stream, pointer) in enumerate(at.items())
+            f"{at[stream]} = getelementptr {self.storage[stream].element}, ptr %p{k}, i64 %loop.i"
+            for stream, k in number.items()
         ]
         values: list[str] = []
         for i, (operation, operands, detail) in enumerate(step.instructions):
@@ -123,6 +127,8 @@ class _Kernel:
                 value = vectors.constant(detail)
             elif operation == "argument":
                 value = f"%argument{detail}"
+            elif operation == "load" and detail.kind == "vector":
+                value = f"%vector{step.streams.index(detail)}"
             elif operation == "load":
                 lines += self.storage[detail].load(value, at[detail], mask)
             elif operation.startswith("round_to_"):

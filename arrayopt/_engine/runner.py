@@ -1,0 +1,135 @@
+"""What a recorded step calls: launchers, and the work on whole arrays that goes between them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._dtypes import PARTS, precision
+from .._errors import leaf_name
+from .._math import from_pairs, to_pairs
+from .._typing import Array
+from .passes import Launch, Pass
+
+
+class PerLeaf(list[Array]):
+    """One real array for each of a runner's rows."""
+
+
+class Runner(dict[Pass, Launch], ABC):
+    """Maps a pass to its launcher over some leaves, each a row of (table position, store slot).
+
+    A step whose state is not `in_place` sets `store` first, and new arrays are put in that.
+    A vector holds one number for each row.
+    """
+
+    def __init__(self, table: Any, store: Any, rows: Sequence[tuple[int, int]], in_place: bool):
+        self.table, self.store, self.rows, self.in_place = table, store, rows, in_place
+        self.backend, self.like = store.backend, store.leaves[0]
+        self.dtype = precision(self.like.dtype)
+        self._views: dict[str, PerLeaf] = {}
+
+    def __missing__(self, wanted: Pass) -> Launch:
+        self[wanted] = launch = self.bind(wanted)
+        return launch
+
+    @abstractmethod
+    def bind(self, step: Pass) -> Launch:
+        """Compile, and allocate state, so that little can fail once writing has begun."""
+
+    # Vectors.
+
+    def on_vectors(self, function: str, *operands: Any) -> Array:
+        return getattr(np, function)(*operands)
+
+    def roots(self, squares: Array, of_mean: bool) -> Array:
+        if of_mean:
+            squares = self.on_vectors("divide", squares, self._sizes)
+        return self.as_vector(self.on_vectors("sqrt", squares))
+
+    def as_vector(self, vector: Array) -> Array:
+        """A dense copy, in the dtype of the passes."""
+        return vector.astype(self.dtype)
+
+    def read_vector(self, name: str) -> Array:
+        return self.on_vectors("take", self.store.vector(name), self._slots)
+
+    def _vector_of(self, numbers: list[Any]) -> Array:
+        return self.backend.vectors.adopt(np.array(numbers), self.like.device)
+
+    @cached_property
+    def _slots(self) -> Array:
+        return self._vector_of([slot for _, slot in self.rows])
+
+    @cached_property
+    def _sizes(self) -> Array:
+        leaves = self.store.leaves
+        return self._vector_of([max(1, leaves[i].size) * self.like.parts for _, i in self.rows])
+
+    # Functions on real arrays.
+
+    @cached_property
+    def scratch(self) -> Any:
+        return self.backend.store(self.store.leaves, {})
+
+    def _scratch_arrays(self, name: str) -> PerLeaf:
+        if name not in self._views or not self.backend.writes_by_address:
+            self._views[name] = PerLeaf(self.scratch.read(name, slot) for _, slot in self.rows)
+        return self._views[name]
+
+    def spilled(self, name: str) -> PerLeaf:
+        arrays, library = self._scratch_arrays(name), self.backend.library
+        if self.like.dtype not in PARTS:
+            return arrays
+        with library.on(self.like.device):
+            return PerLeaf(to_pairs(library.xp, array) for array in arrays)
+
+    def read_summaries(self, name: str) -> PerLeaf:
+        return PerLeaf(self.store.summaries(name)[slot] for _, slot in self.rows)
+
+    def call(self, function: Callable[..., Any], count: int, *arguments: Any) -> list[PerLeaf]:
+        results = []
+        with self.backend.library.on(self.like.device):
+            for i, (_, slot) in enumerate(self.rows):
+                try:
+                    result = function(*[a[i] if type(a) is PerLeaf else a for a in arguments])
+                except ValueError as error:
+                    name = leaf_name(self.store.leaves[slot].path)
+                    raise ValueError(f"{name}: {error}") from error
+                results.append(result if isinstance(result, tuple) else (result,))
+        if len(results[0]) != count:
+            raise TypeError(
+                f"{function.__name__} returns {len(results[0])} values; say so in its return "
+                "annotation, as in -> tuple[Array, Summary]"
+            )
+        return list(map(PerLeaf, zip(*results, strict=True)))
+
+    def fill(self, name: str, results: PerLeaf) -> None:
+        library, xp = self.backend.library, self.backend.library.xp
+        targets = self._scratch_arrays(name)
+        with library.on(self.like.device):
+            for (_, slot), target, result in zip(self.rows, targets, results, strict=True):
+                shape = (*target.shape, 2) if self.like.dtype in PARTS else target.shape
+                if result.shape != shape:
+                    result = xp.broadcast_to(result, shape)
+                if self.like.dtype in PARTS:
+                    result = from_pairs(xp, result, target.dtype)
+                if self.backend.writes_by_address:
+                    target[...] = result
+                else:
+                    self.scratch.write(name, slot, result)
+
+    def also_storing(self, write: Launch, state: dict[str, Any]) -> Launch:
+        """Add to the writing pass the state that is not kept for each element."""
+
+        def write_all(*arguments: Any) -> tuple[Any, ...]:
+            for name, value in state.items():
+                if type(value) is PerLeaf:
+                    self.store.write_summaries(name, [slot for _, slot in self.rows], value)
+                else:
+                    self.store.write_vector(name, self._slots, value, self.in_place)
+            return write(*arguments)
+
+        return write_all

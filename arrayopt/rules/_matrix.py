@@ -1,0 +1,163 @@
+"""Rules that treat a parameter as a matrix: Adafactor and Muon."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+from array_api_compat import array_namespace
+
+from .._math import (
+    Summary,
+    array_function,
+    ema,
+    norm,
+    rms,
+    update_rule,
+)
+from .._policy import Policy
+from .._ranges import (
+    Count,
+    Decay,
+    Epsilon,
+    Interval,
+    Rate,
+    Tuple,
+)
+from .._typing import Array, Schedule
+from ._sgd import MomentumState
+
+_ANY, _POSITIVE = Interval(-math.inf, math.inf, "()"), Interval(0, math.inf, "()")
+Epsilons = Annotated[tuple[float | None, float], Tuple((_POSITIVE, _POSITIVE), optional=(0,))]
+Coefficients = Annotated[tuple[float, float, float], Tuple((_ANY,) * 3)]
+
+
+class AdafactorState(NamedTuple):
+    rows: Summary
+    columns: Summary
+
+
+@array_function
+def factored_squares(
+    g: Array, rows: Summary, columns: Summary, beta: float, least: float
+) -> tuple[Array, Array, Summary, Summary]:
+    """Return two factors of the mean of g², and the next state."""
+    xp = array_namespace(g)
+    if g.ndim < 2:
+        rows = ema(rows, g * g, beta)
+        return rows, xp.ones_like(columns), rows, columns
+    height, width = (max(1, length) for length in g.shape[-2:])
+    squares = g * g
+    rows = ema(rows, xp.sum(squares, axis=-1, keepdims=True) / width, beta)
+    columns = ema(columns, xp.sum(squares, axis=-2, keepdims=True) / height, beta)
+    mean = xp.sum(rows, axis=-2, keepdims=True) / height
+    return rows / xp.clip(mean, min=least), columns, rows, columns
+
+
+@update_rule
+def adafactor(
+    x: Array, g: Array, state: AdafactorState, t: int,
+    *, lr: float, beta2_decay: float, eps: tuple[float | None, float], d: float,
+) -> tuple[Array, AdafactorState]:  # fmt: skip
+    """Return the step to add to `x`, and the next state. See `Adafactor`."""
+    xp = array_namespace(x)
+    limits = xp.finfo(x.dtype)
+    least = float(limits.eps) if eps[0] is None else eps[0]
+    by_row, by_column, rows, columns = factored_squares(
+        g, state.rows, state.columns, 1 - t**beta2_decay, least
+    )
+    floor = max(least * least, float(limits.smallest_normal))
+    direction = g / xp.sqrt(xp.clip(by_row * by_column, min=floor))
+    rate = min(lr, t**-0.5) * xp.clip(rms(x), min=eps[1]) / xp.clip(rms(direction) / d, min=1.0)
+    return -rate * direction, AdafactorState(rows, columns)
+
+
+@dataclass(kw_only=True)
+class Adafactor(Policy):
+    """RMSprop that keeps a matrix's mean squares as a row and a column, with relative steps.
+
+        β = 1 − t^beta2_decay;  R ⇐_β the row means of g²;  C ⇐_β its column means
+        V = R·Cᵀ/max(mean R, ε₁);  U = g/√max(V, ε₁²)
+        x ← x − min(lr, 1/√t)·max(ε₂, RMS(x))·U/max(1, RMS(U)/d)
+
+    The last two axes are the matrix; an array with fewer keeps a full V, in `rows`. ε₁ = None means
+    the dtype's machine epsilon. Shazeer and Stern 2018, arXiv:1804.04235; the same numbers as
+    torch.
+
+    >>> x = np.full(2, 2.0)
+    >>> ao.Optimizer(ao.Adafactor(lr=0.1)).step(x, [1.0, -2.0]).round(4).tolist()
+    [1.8, 2.2]
+    """
+
+    lr: Rate = 0.01
+    beta2_decay: Annotated[float | Schedule, Interval(-math.inf, 0, "(]")] = -0.8
+    eps: Epsilons = (None, 0.001)
+    d: Annotated[float | Schedule, Interval(1, math.inf, "[)")] = 1.0
+    decoupled_weight_decay: bool = True
+
+    rule = staticmethod(adafactor)
+
+
+@array_function
+def orthogonalised(
+    matrix: Array, steps: int, a: float, b: float, c: float, scaling: str | None
+) -> Array:
+    """Push the singular values of a matrix, none above 1, towards 1, and scale it by its shape."""
+    if matrix.ndim != 2:
+        raise ValueError(
+            "Muon steps only real matrices; give it those, and another rule the rest, as in "
+            "AdamW(groups={'*/weight': Muon()})"
+        )
+    rows, columns = matrix.shape
+    wide = matrix.T if rows > columns else matrix
+    for _ in range(steps):
+        gram = wide @ wide.T
+        wide = a * wide + (b * gram + c * (gram @ gram.T)) @ wide
+    if scaling == "match_rms_adamw":
+        scale = 0.2 * math.sqrt(max(rows, columns))
+    else:
+        scale = math.sqrt(max(1, rows / max(1, columns)))
+    return scale * (wide.T if rows > columns else wide)
+
+
+@update_rule
+def muon(
+    x: Array, g: Array, state: MomentumState, t: int,
+    *, lr: float, momentum: float, nesterov: bool, ns_coefficients: tuple[float, float, float],
+    ns_steps: int, eps: float, adjust_lr_fn: str | None,
+) -> tuple[Array, MomentumState]:  # fmt: skip
+    """Return the step to add to `x`, and the next state. See `Muon`."""
+    xp = array_namespace(x)
+    m = ema(state.m, g, momentum)
+    ahead = ema(m, g, momentum) if nesterov else m
+    unit = ahead / xp.clip(norm(ahead), min=eps)
+    return -lr * orthogonalised(unit, ns_steps, *ns_coefficients, adjust_lr_fn), MomentumState(m)
+
+
+@dataclass(kw_only=True)
+class Muon(Policy):
+    """Momentum made nearly orthogonal by Newton–Schulz steps. For matrices only.
+
+        m ⇐_μ g;  X = μm + (1 − μ)g, or m without `nesterov`;  X ← X/max(‖X‖, ε)
+        `ns_steps` times, with A = XXᵀ:  X ← aX + (bA + cA²)X
+        x ← x − lr·k·X
+
+    (a, b, c) are `ns_coefficients`. k is √max(1, rows/columns), or 0.2·√max(rows, columns) for
+    "match_rms_adamw". Jordan et al. 2024; torch's steps, in the precision of the state where torch
+    uses bfloat16.
+
+    >>> x = np.zeros((1, 2))
+    >>> ao.Optimizer(ao.Muon(lr=1)).step(x, [[3.0, -4.0]]).round(4).tolist()
+    [[-0.4179, 0.5571]]
+    """
+
+    lr: Rate = 0.001
+    momentum: Decay = 0.95
+    nesterov: bool = True
+    ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315)
+    ns_steps: Count = 5
+    eps: Epsilon = 1e-7
+    adjust_lr_fn: Literal["original", "match_rms_adamw", None] = None
+    weight_decay: Rate = 0.1
+    decoupled_weight_decay: bool = True
+
+    rule = staticmethod(muon)

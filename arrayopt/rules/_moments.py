@@ -1,0 +1,33 @@
+"""What Adam's many relatives share."""
+
+from typing import Any, NamedTuple
+
+from array_api_compat import array_namespace
+
+from .._math import ema
+from .._typing import Array
+
+
+class Moments(NamedTuple):
+    m: Array
+    v: Array
+
+
+def moments(state: Any, g: Array, beta1: float, beta2: float) -> Moments:
+    """The next `state.m` and `state.v`."""
+    return Moments(ema(state.m, g, beta1), ema(state.v, g * g, beta2))
+
+
+def root_mean_square(v: Array, t: int, beta2: float, eps_root: float = 0) -> Array:
+    """√(v̂ + eps_root)."""
+    xp, correction = array_namespace(v), 1 - beta2**t
+    if eps_root:
+        v = v + eps_root * correction
+    return xp.sqrt(v) * correction**-0.5
+
+
+def adam_direction(
+    m: Array, v: Array, t: int, beta1: float, beta2: float, eps: float, eps_root: float = 0
+) -> Array:
+    """m̂/(√(v̂ + eps_root) + ε)."""
+    return 1 / (1 - beta1**t) * m / (root_mean_square(v, t, beta2, eps_root) + eps)
