@@ -65,21 +65,18 @@ def totals(*arrays: Array) -> tuple[float, ...]:
 
 def norm(array: Array) -> Array:
     """The Euclidean norm of one array, as a 0-d array. It is summed in float64."""
-    return _root_of_squares(array, of_mean=False)
+    if isinstance(array, StandIn):
+        return array.trace.norm(array)
+    xp = array_namespace(array)
+    squares = xp.sum(array * array, dtype=widest_float(xp, device(array)))
+    return xp.astype(xp.sqrt(squares), array.dtype)
 
 
 def rms(array: Array) -> Array:
     """The root mean square of one array, as a 0-d array."""
-    return _root_of_squares(array, of_mean=True)
-
-
-def _root_of_squares(array: Array, of_mean: bool) -> Array:
     if isinstance(array, StandIn):
-        return array.trace.norm(array, of_mean)
-    xp = array_namespace(array)
-    squares = xp.sum(array * array, dtype=widest_float(xp, device(array)))
-    count = max(1, math.prod(array.shape)) if of_mean else 1
-    return xp.astype(xp.sqrt(squares / count), array.dtype)
+        return norm(array) / array.trace.root_of_size()
+    return norm(array) / math.sqrt(max(1, math.prod(array.shape)))
 
 
 def widest_float(xp: Namespace, on_device: Any) -> Any:

@@ -162,7 +162,7 @@ def _live_views(policy: Policy) -> list[Collection[Any]]:
     for value in pending:
         if isinstance(value, Policy | dict):
             entries = value if isinstance(value, dict) else vars(value)
-            views += entries.keys(), entries.values()
+            views += (entries.values(), entries) if entries is value else (entries.values(),)
             pending += entries.values()
         elif isinstance(value, list):
             views.append(value)

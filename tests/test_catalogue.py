@@ -17,7 +17,7 @@ X, y = load_digits(return_X_y=True)
 X = np.c_[X / 16, np.ones(len(X))].astype("f4")
 
 TRAINING_SETTINGS = {
-    **dict.fromkeys(["SGD", "QHSGD", "Adagrad"], {"lr": 0.3}),
+    **{name: {"lr": 0.3} for name in ("SGD", "QHSGD", "Adagrad")},
     "FTML": {"lr": 0.01},
     "LAMB": {"lr": 0.01},
     "AdaSqrt": {"lr": 0.01, "eps": 1e-3},

@@ -58,7 +58,7 @@ class PackedStore(Store):
 
     def _flat(self, slab: Slab) -> Array:
         array, address = slab
-        start = (address - self.backend.library.address(array)) // array.itemsize
+        start = (address - self.backend.address(array)) // array.itemsize
         return array[start : start + self.offsets[-1]]
 
     def read(self, name: str, slot: int) -> Array:
@@ -126,8 +126,7 @@ class FusedRunner(Runner):
                 slabs.append(slab)
             slabs += scratch
             for vector in vectors:
-                vector = self.as_vector(vector)
-                slabs.append((vector, self.backend.library.address(vector)))
+                slabs.append((vector, self.backend.address(vector)))
             return slabs
 
         return find
@@ -142,6 +141,10 @@ class FusedBackend(Backend):
     @abstractmethod
     def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
         """A function that allocates a slab, zeroed if its argument is true."""
+
+    def address(self, array: Array) -> int:
+        """Of one of our own arrays."""
+        return self.library.address(array)
 
     def can_run_on(self, array: Any, leaf: Leaf) -> bool:
         dense = array.flags.f_contiguous if leaf.order == "F" else array.flags.c_contiguous

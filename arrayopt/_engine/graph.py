@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .operations import OPERATIONS
 from .standins import Value, cannot_fuse
 
 SCALAR, PER_ARRAY, ELEMENT, SUMMARY = range(4)
@@ -13,16 +14,22 @@ SCALAR, PER_ARRAY, ELEMENT, SUMMARY = range(4)
 
 
 class Node(NamedTuple):
-    """An element's `kind` is "load" or an operation. Other kinds, with their `detail`:
+    """`kind` is an operation or one of these, with their `detail`:
 
-    "constant" (text and value), "python" (a template), "sum", "exchange" (the scope), "part" (a
-    position in an exchange) and "spill" (elements written out as real arrays).
+    "load" (a stream), "constant" (text and value), "python" (a template), "sum" (for one array,
+    its root), "exchange" (the scope), "part" (a position in an exchange) and "spill" (elements
+    written out as real arrays).
     """
 
     kind: str
     level: int
     operands: tuple[int, ...]
     detail: Any
+
+    @property
+    def is_in_kernel(self) -> bool:
+        """Arithmetic on one array's numbers is too, since that costs less than a call outside."""
+        return self.kind == "load" or self.kind in OPERATIONS
 
 
 class Graph(list[Node]):
@@ -65,10 +72,10 @@ class Graph(list[Node]):
         return sorted(found)
 
     def of_elements(self, roots: Iterable[int]) -> list[int]:
-        """The element nodes behind these, and the nodes that those take directly."""
-        return self.ancestors(roots, lambda i: self[i].level == ELEMENT)
+        """The nodes that a kernel computes for these, and those that it takes directly."""
+        return self.ancestors(roots, lambda i: self[i].is_in_kernel)
 
     def inputs(self, roots: Iterable[int], level: int) -> list[int]:
         """What a pass over these elements needs at one level, other than constants."""
-        nodes = self.of_elements(roots)
-        return [i for i in nodes if self[i].level == level and self[i].kind != "constant"]
+        given = [i for i in self.of_elements(roots) if not self[i].is_in_kernel]
+        return [i for i in given if self[i].level == level and self[i].kind != "constant"]

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from .graph import ELEMENT, PER_ARRAY, SCALAR, SUMMARY, Graph
+from .graph import PER_ARRAY, SCALAR, SUMMARY, Graph
+from .operations import OPERATIONS
 from .passes import Instruction, Pass, Stream
 
 
@@ -44,6 +45,9 @@ class Lines:
                 launch, arguments = self.launcher([], {stream: operands[0]})
                 self.written.append(f"{launch}({', '.join(arguments)})")
                 self._assign(index, f"runner.spilled({stream.name!r})")
+            elif kind in OPERATIONS:  # on the way to a state of one number for each array
+                arguments = [repr(OPERATIONS[kind].array_api), *map(self.evaluate, operands)]
+                self._assign(index, f"runner.on_vectors({', '.join(arguments)})")
             else:
                 self._assign(index, detail.format(*map(self.evaluate, operands)))
         return self._names[index]
@@ -90,7 +94,7 @@ class Lines:
 
     def _evaluate_inputs(self, roots: Iterable[int]) -> None:
         for i in self._graph.of_elements(roots):
-            if self._graph[i].level != ELEMENT:
+            if not self._graph[i].is_in_kernel:
                 self.evaluate(i)
 
     def _is_ready(self, roots: Iterable[int]) -> bool:

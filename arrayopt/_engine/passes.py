@@ -39,7 +39,7 @@ class Pass:
     argument_count: int
     sums: tuple[int, ...] = ()
     per_array_sums: int = 0
-    """How many of the last sums are taken for each array, and not over all."""
+    """How many of the last sums are taken for each array. A launch gives their square roots."""
     stores: tuple[tuple[Stream, int], ...] = ()
 
     def uses(self, operation: str) -> bool:

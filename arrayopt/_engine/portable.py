@@ -68,7 +68,10 @@ class PortableRunner(Runner):
                         self._store(stream, row, result)
                 return (
                     *(float(sum(terms)) for terms in sums[:whole]),
-                    *(np.array(list(map(float, terms))) for terms in sums[whole:]),
+                    *(
+                        np.sqrt(list(map(float, terms))).astype(self.dtype)
+                        for terms in sums[whole:]
+                    ),
                 )
 
         return launch

@@ -66,7 +66,11 @@ class Program:
             except Undecided as stop:
                 condition = stop.condition
             self._segments[decisions] = _Segment(trace.lines.written, condition)
-            self.computes_on_arrays |= any("runner." in line for line in trace.lines.written)
+            self.computes_on_arrays |= any(
+                call in line
+                for line in trace.lines.written
+                for call in ("runner.call", "runner.on_")
+            )
             self.alone = self._compile_on_first_call("alone")
             self.together = self._compile_on_first_call("together")
 

@@ -22,7 +22,7 @@ class Runner(dict[Pass, Launch], ABC):
     """Maps a pass to its launcher over some leaves, each a row of (table position, store slot).
 
     A step whose state is not `in_place` sets `store` first, and new arrays are put in that.
-    A vector holds one number for each row.
+    A vector is a dense array of `dtype`, with one number for each row.
     """
 
     def __init__(self, table: Any, store: Any, rows: Sequence[tuple[int, int]], in_place: bool):
@@ -44,29 +44,19 @@ class Runner(dict[Pass, Launch], ABC):
     def on_vectors(self, function: str, *operands: Any) -> Array:
         return getattr(np, function)(*operands)
 
-    def roots(self, squares: Array, of_mean: bool) -> Array:
-        if of_mean:
-            squares = self.on_vectors("divide", squares, self._sizes)
-        return self.as_vector(self.on_vectors("sqrt", squares))
-
-    def as_vector(self, vector: Array) -> Array:
-        """A dense copy, in the dtype of the passes."""
-        return vector.astype(self.dtype)
-
     def read_vector(self, name: str) -> Array:
-        return self.on_vectors("take", self.store.vector(name), self._slots)
-
-    def _vector_of(self, numbers: list[Any]) -> Array:
-        return self.backend.vectors.adopt(np.array(numbers), self.like.device)
+        with self.backend.vectors.on(self.like.device):
+            return self.store.vector(name).take(self._slots)
 
     @cached_property
     def _slots(self) -> Array:
-        return self._vector_of([slot for _, slot in self.rows])
+        slots = np.array([slot for _, slot in self.rows])
+        return self.backend.vectors.adopt(slots, self.like.device)
 
     @cached_property
-    def _sizes(self) -> Array:
-        leaves = self.store.leaves
-        return self._vector_of([max(1, leaves[i].size) * self.like.parts for _, i in self.rows])
+    def roots_of_sizes(self) -> Array:
+        sizes = [max(1, self.store.leaves[slot].size * self.like.parts) for _, slot in self.rows]
+        return self.backend.vectors.adopt(np.sqrt(sizes).astype(self.dtype), self.like.device)
 
     # Functions on real arrays.
 

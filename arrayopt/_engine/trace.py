@@ -91,21 +91,10 @@ class Trace:
                 f"{name} with these operands",
                 "give it at least one array, and turn booleans into numbers with xp.where",
             )
-        if level == PER_ARRAY:
-            template = f"runner.on_vectors({operation.array_api!r}, {_slots(nodes)})"
-            node = graph.add("python", level, nodes, template)
-        else:
-            node = graph.add(name, level, map(self._as_operand, nodes))
+        node = graph.add(name, level, nodes)
         if operation.result == "b":
             graph.booleans.add(node)
         return Element(self, node)
-
-    def _as_operand(self, node: int) -> int:
-        """A kernel is given one array's truth as a number."""
-        graph = self.graph
-        if node in graph.booleans and graph[node].level == PER_ARRAY:
-            return graph.add("not_equal", ELEMENT, [node, graph.node_of(0)])
-        return node
 
     def _spread(self, value: Any) -> int:
         """The node of a value, given to every element if it is not theirs already."""
@@ -116,10 +105,11 @@ class Trace:
             return node
         return self.apply("add", self.apply("zeros_like", self.load("x")), value).node
 
-    def norm(self, element: Element, of_mean: bool) -> Element:
-        squares = self.graph.add("sum", PER_ARRAY, [self._spread(element * element)])
-        template = f"runner.roots({{0}}, {of_mean})"
-        return Element(self, self.graph.add("python", PER_ARRAY, [squares], template))
+    def norm(self, element: Element) -> Element:
+        return Element(self, self.graph.add("sum", PER_ARRAY, [self._spread(element * element)]))
+
+    def root_of_size(self) -> Element:
+        return Element(self, self._line(PER_ARRAY, "runner.roots_of_sizes"))
 
     def call_on_arrays(
         self, function: Callable[..., Any], results: Sequence[Extent], arguments: Sequence[Any]

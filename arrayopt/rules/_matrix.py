@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, device
 
 from .._math import (
     Summary,
@@ -38,19 +38,18 @@ class AdafactorState(NamedTuple):
 
 @array_function
 def factored_squares(
-    g: Array, rows: Summary, columns: Summary, beta: float, least: float
+    squares: Array, rows: Summary, columns: Summary, beta: float, least: float
 ) -> tuple[Array, Array, Summary, Summary]:
     """Return two factors of the mean of g², and the next state."""
-    xp = array_namespace(g)
-    if g.ndim < 2:
-        rows = ema(rows, g * g, beta)
+    xp = array_namespace(squares)
+    if squares.ndim < 2:
+        rows = ema(rows, squares, beta)
         return rows, xp.ones_like(columns), rows, columns
-    height, width = (max(1, length) for length in g.shape[-2:])
-    squares = g * g
+    height, width = squares.shape[-2] or 1, squares.shape[-1] or 1
     rows = ema(rows, xp.sum(squares, axis=-1, keepdims=True) / width, beta)
     columns = ema(columns, xp.sum(squares, axis=-2, keepdims=True) / height, beta)
     mean = xp.sum(rows, axis=-2, keepdims=True) / height
-    return rows / xp.clip(mean, min=least), columns, rows, columns
+    return rows / xp.where(mean < least, least, mean), columns, rows, columns
 
 
 @update_rule
@@ -63,7 +62,7 @@ def adafactor(
     limits = xp.finfo(x.dtype)
     least = float(limits.eps) if eps[0] is None else eps[0]
     by_row, by_column, rows, columns = factored_squares(
-        g, state.rows, state.columns, 1 - t**beta2_decay, least
+        g * g, state.rows, state.columns, 1 - t**beta2_decay, least
     )
     floor = max(least * least, float(limits.smallest_normal))
     direction = g / xp.sqrt(xp.clip(by_row * by_column, min=floor))
@@ -109,9 +108,11 @@ def orthogonalised(
         )
     rows, columns = matrix.shape
     wide = matrix.T if rows > columns else matrix
+    identity = array_namespace(wide).eye(wide.shape[0], dtype=wide.dtype, device=device(wide))
+    diagonal = a * identity
     for _ in range(steps):
         gram = wide @ wide.T
-        wide = a * wide + (b * gram + c * (gram @ gram.T)) @ wide
+        wide = (diagonal + b * gram + c * (gram @ gram.T)) @ wide
     if scaling == "match_rms_adamw":
         scale = 0.2 * math.sqrt(max(rows, columns))
     else:

@@ -50,7 +50,8 @@ class ndarray:
         return ndarray(memory, self.data.device_id)
 
     def __getitem__(self, index):
-        return self._view(self._memory[(*np.index_exp[index], ...)])
+        index = np.index_exp[index]
+        return self._view(self._memory[index if ... in index else (*index, ...)])
 
     def __setitem__(self, index, value):
         with np.errstate(all="ignore"):
@@ -62,6 +63,13 @@ class ndarray:
     @property
     def T(self):
         return self._view(self._memory.T)
+
+    @property
+    def device(self):
+        return Device(self.data.device_id)
+
+    def take(self, indices):
+        return _on_device(np.take)(self, indices)
 
     def copy(self):
         return ndarray(_operand(self).copy())
@@ -93,7 +101,8 @@ def _operand(value):
 
 
 def _on_device(function):
-    def call(*args, **kwargs):
+    def call(*args, device=None, **kwargs):
+        assert device is None or device.id == _devices[-1]
         with np.errstate(all="ignore"):
             return ndarray(function(*map(_operand, args), **kwargs))
 
@@ -106,6 +115,7 @@ for _name, _function in {
     "mul": np.multiply,
     "truediv": np.divide,
     "matmul": np.matmul,
+    "lt": np.less,
 }.items():
     setattr(ndarray, f"__{_name}__", _on_device(_function))
     setattr(ndarray, f"__r{_name}__", _on_device(lambda a, b, f=_function: f(b, a)))

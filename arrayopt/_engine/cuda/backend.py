@@ -58,9 +58,6 @@ class CudaRunner(FusedRunner):
         with self.backend.library.on(self.like.device):
             return getattr(self.backend.library.xp, function)(*operands)
 
-    def as_vector(self, vector: Array) -> Array:
-        return self.backend.library.astype(vector, self.dtype)  # it is dense already
-
     def bind(self, step: Pass) -> Launch:
         cupy, device, table = self.backend.library.cupy, self.like.device, self.table
         capacity = next((size for size in CAPACITIES if len(table.addresses) <= size), 0)
@@ -104,12 +101,12 @@ class CudaRunner(FusedRunner):
         return launch
 
     def _add_rows(self, partials: Array) -> tuple[Array, ...]:
-        """A vector for each of a pass's sums."""
+        """A vector of roots for each of a pass's sums."""
         cupy, rows, sums = self.backend.library.cupy, len(self.rows), partials.shape[1]
-        totals = cupy.empty((sums, rows), np.float64)
+        totals = cupy.empty((sums, rows), self.dtype)
         pointers = (array.data.ptr for array in (partials, self._chunks[1], totals))
         packed = np.array([(*pointers, rows, sums)], source.ADD_ROWS_DTYPE)
-        kernel = _compile(cupy, source.add_rows_module(), "add_rows")
+        kernel = _compile(cupy, source.add_rows_module(self.dtype), "add_rows")
         kernel((-(-totals.size // source.THREADS),), (source.THREADS,), (packed,))
         return tuple(totals[k] for k in range(sums))
 

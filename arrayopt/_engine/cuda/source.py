@@ -99,10 +99,10 @@ __device__ inline bfloat16 narrow_to_bfloat16(float f) {
 ADD_ROWS_DTYPE = np.dtype(
     [(name, "i8") for name in ("partials", "starts", "totals", "rows", "sums")]
 )
-ADD_ROWS = """
+_ADD_ROWS = """
 struct add_rows_arguments { long long partials, starts, totals, rows, sums; };
 
-// Adds each array's chunks, in order.
+// Adds each array's chunks, in order, and takes the root.
 extern "C" __global__ void add_rows(const add_rows_arguments a) {
     const long long n = (long long)blockIdx.x * THREADS + threadIdx.x;
     if (n >= a.rows * a.sums) return;
@@ -110,7 +110,7 @@ extern "C" __global__ void add_rows(const add_rows_arguments a) {
     double total = 0;
     for (long long c = start[0]; c < start[1]; c++)
         total += ((const double*)a.partials)[c * a.sums + n / a.rows];
-    ((double*)a.totals)[n] = total;
+    ((RESULT*)a.totals)[n] = sqrt(total);
 }
 """
 
@@ -136,12 +136,16 @@ def module(passes: Mapping[str, Pass], heading: str = "", capacity: int = 0) -> 
     stored = {stream.dtype for step in passes.values() for stream in step.streams}
     conversions = [text for dtype, text in _CONVERSIONS.items() if dtype in stored]
     kernels = [_kernel(name, step, capacity) for name, step in passes.items()]
-    kernels += [ADD_ROWS] if any(step.per_array_sums for step in passes.values()) else []
+    kernels += {_add_rows(step.dtype) for step in passes.values() if step.per_array_sums}
     return "\n".join([textwrap.indent(heading, "// "), _PRELUDE, *conversions, *kernels])
 
 
-def add_rows_module() -> str:
-    return _PRELUDE + ADD_ROWS
+def add_rows_module(dtype: str) -> str:
+    return _PRELUDE + _add_rows(dtype)
+
+
+def _add_rows(dtype: str) -> str:
+    return _ADD_ROWS.replace("RESULT", _c_type(dtype))
 
 
 def _c_type(dtype: str) -> str:

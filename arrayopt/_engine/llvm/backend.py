@@ -74,12 +74,16 @@ class LlvmRunner(FusedRunner):
         return launch
 
     def _with_array_sums(self, launch: Launch, step: Pass, partials: NDArray[Any]) -> Launch:
-        whole, rows = len(step.sums) - step.per_array_sums, self._chunks[:, 4].copy()
-        columns = list(partials.T[whole:])
+        count, rows = len(step.sums), len(self.rows)
+        whole = count - step.per_array_sums
+        bins = (self._chunks[:, 4:] + rows * np.arange(count)).ravel()
+        terms, roots = partials.reshape(-1), np.empty(step.per_array_sums * rows, self.dtype)
+        vectors = tuple(roots.reshape(-1, rows))
 
         def launch_and_add(*arguments: Any) -> tuple[Any, ...]:
             sums = launch(*arguments)[:whole]
-            return *sums, *[np.bincount(rows, column, len(self.rows)) for column in columns]
+            roots[...] = np.sqrt(np.bincount(bins, terms, count * rows)[whole * rows :])
+            return sums + vectors
 
         return launch_and_add
 
@@ -112,6 +116,9 @@ def _with_threads(launch: Launch, job: Job, size: int) -> Launch:
 
 class LlvmBackend(FusedBackend):
     name = "llvm"
+
+    def address(self, array: Array) -> int:
+        return ArrayHeader.from_address(id(array)).data  # type: ignore[no-any-return]
 
     def runner(
         self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
