@@ -33,6 +33,13 @@ from ._ranges import (
 from ._state import State
 from ._step import init, update
 from ._typing import Array, Schedule
+from .driver.batches import minibatches
+from .driver.callbacks import Checkpoint, EarlyStopping, ReduceOnPlateau, TimeLimit
+from .driver.gradient_check import check_gradient
+from .driver.loop import minimize
+from .driver.range_test import find_lr
+from .driver.result import Result, Run, Status
+from .driver.scipy import scipy_method
 from .rules import (
     FTML,
     LAMB,
@@ -97,11 +104,13 @@ __all__ = [
     "Adamax",
     "Adan",
     "Array",
+    "Checkpoint",
     "Count",
     "Decay",
     "DemonAdam",
     "DemonSGD",
     "DoG",
+    "EarlyStopping",
     "Epsilon",
     "Exponent",
     "Fraction",
@@ -126,27 +135,37 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "Rate",
+    "ReduceOnPlateau",
+    "Result",
     "Rprop",
     "RumaleYellowFin",
+    "Run",
     "Schedule",
     "ScheduleFreeAdamW",
     "StartsAtX",
     "State",
+    "Status",
     "Summary",
+    "TimeLimit",
     "WNGrad",
     "YellowFin",
     "Yogi",
     "array_function",
+    "check_gradient",
     "ema",
     "explain",
+    "find_lr",
     "init",
     "load",
+    "minibatches",
+    "minimize",
     "norm",
     "rms",
     "rules",
     "save",
     "scalar_function",
     "schedules",
+    "scipy_method",
     "totals",
     "update",
     "update_rule",

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -54,7 +55,18 @@ class State:
     """
 
     # The dicts are replaced and never changed, so that a successor can share them.
-    __slots__ = ("held", "loose", "plan", "records", "report", "scalars", "skipped", "stores", "t")
+    __slots__ = (
+        "batches",
+        "held",
+        "loose",
+        "plan",
+        "records",
+        "report",
+        "scalars",
+        "skipped",
+        "stores",
+        "t",
+    )
 
     def __init__(self) -> None:
         self.t = self.skipped = 0
@@ -68,6 +80,8 @@ class State:
         """The Python values of rules' states: each entry a tuple, or a plain list once loaded."""
         self.report: Any = {}
         """The last step's statistics, or what `stats` needs to make them."""
+        self.batches: Any = None
+        """Which `minibatches` a run of `minimize` was in, and at which step it began them."""
         self.plan: Any = None
 
     def successor(self) -> "State":
@@ -75,6 +89,7 @@ class State:
         new = State.__new__(State)
         new.t, new.skipped, new.held, new.plan = self.t, self.skipped, self.held, self.plan
         new.records, new.loose, new.scalars = self.records, self.loose, self.scalars
+        new.batches = self.batches
         new.report, new.stores = self.report, [store.successor() for store in self.stores]
         return new
 
@@ -86,14 +101,25 @@ class State:
         """The last step's `lr`, its `grad_norm` if computed, and what a self-tuning rule chose."""
         if isinstance(self.report, dict):
             return self.report.copy()
-        settings, numbers, norm, scalars = self.report
-        stats = {"lr": numbers[0][0]} | ({} if norm is None else {"grad_norm": norm})
-        for group in settings.groups:
-            if group.rule.spans_model and isinstance(values := scalars.get(group.tuner), tuple):
-                prefix = "" if group.tuner == group.rule.name else f"{group.pattern}:"
-                named = dict(zip(group.rule.scalar_defaults, values, strict=False))
-                stats |= {prefix + k: v for k, v in group.form.policy_type.tuned(named).items()}
-        return stats
+        lr, norm = self.rate_and_norm()
+        return {"lr": lr} | ({} if norm is None else {"grad_norm": norm}) | self.tuned()
+
+    def rate_and_norm(self) -> tuple[float, float | None]:
+        if type(self.report) is dict:
+            return self.report.get("lr", math.nan), self.report.get("grad_norm")
+        return self.report[1][0][0], self.report[2]
+
+    def tuned(self) -> dict[str, float]:
+        if type(self.report) is dict:
+            return {k: v for k, v in self.report.items() if k not in ("lr", "grad_norm")}
+        found: dict[str, float] = {}
+        for group in self.report[0].groups:
+            values = self.report[3].get(group.tuner)
+            if group.rule.spans_model and values:
+                own = group.form.policy_type.tuned(dict(zip(group.rule.scalar_defaults, values)))  # noqa: B905
+                is_outer = group.tuner == group.rule.name
+                found |= own if is_outer else {f"{group.pattern}:{k}": v for k, v in own.items()}
+        return found
 
     def averaged(self, params: Tree) -> Tree:
         """New arrays like `params`, with the averaged iterates. A leaf with none is copied."""
@@ -217,6 +243,7 @@ class State:
             "skipped": self.skipped,
             "held": self.held,
             "stats": self.stats,
+            "batches": _plain(self.batches),
             "leaves": {
                 path: record._asdict() | {"fields": sorted(arrays[path])}
                 for path, record in self.records.items()
@@ -230,6 +257,7 @@ class State:
         run = saved[RUN_KEY]
         self.t, self.skipped, self.held = run["t"], run["skipped"], run["held"]
         self.report, self.scalars = dict(run["stats"]), _plain(run["scalars"])
+        self.batches = _plain(run["batches"])
         for path, entry in run["leaves"].items():
             shape = None if entry["shape"] is None else tuple(entry["shape"])
             self.records[path] = Record(shape, *(entry[name] for name in Record._fields[1:]))

@@ -5,7 +5,16 @@ import importlib
 
 from .timing import describe_machine
 
-SECTIONS = ["steps", "interfaces", "options", "catalogue", "yellowfin", "training", "startup"]
+SECTIONS = [
+    "steps",
+    "interfaces",
+    "options",
+    "catalogue",
+    "yellowfin",
+    "training",
+    "minimize",
+    "startup",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(

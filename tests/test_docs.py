@@ -39,6 +39,14 @@ def test_pages(page, tmp_path, monkeypatch):
     exec(compile(code, str(page), "exec"), {"__name__": "page"})
 
 
+def test_the_rules_page_is_current_and_the_comparison_draws(tmp_path):
+    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
+    assert generate["rules_page"]() == (ROOT / "docs/rules.md").read_text(encoding="utf-8")
+    with np.errstate(all="ignore"):
+        generate["draw_comparison"](tmp_path / "comparison.png", points=2)
+    assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
 def accuracies(example, capsys):
     runpy.run_path(str(ROOT / "docs/examples" / example), run_name="__main__")
     lines = re.findall(r"^(\w+) .*?([\d.]+)%", capsys.readouterr().out, re.MULTILINE)

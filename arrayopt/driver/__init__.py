@@ -1,0 +1,1 @@
+"""The loop around `Optimizer`: minimize, batches, callbacks, diagnostics and SciPy's protocol."""

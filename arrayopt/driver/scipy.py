@@ -1,0 +1,114 @@
+"""`minimize` as a custom method of `scipy.optimize.minimize`."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._fields import own_copy
+from .._policy import Policy, check_policy_argument, unwrapped
+from .loop import minimize
+from .result import Run, Status
+
+OPTIONS = ("maxiter", "gtol", "tol", "disp", "progress")
+STOPPED_BY_CALLBACK = 99  # as in SciPy's own methods
+
+
+@dataclass(frozen=True)
+class ScipyMethod:
+    policy: Policy
+
+    def __call__(
+        self,
+        fun: Any,
+        x0: Any,
+        args: Any = (),
+        *,
+        jac: Any = None,
+        hess: Any = None,
+        hessp: Any = None,
+        bounds: Any = None,
+        constraints: Any = (),
+        callback: Any = None,
+        **options: Any,
+    ) -> Any:
+        from scipy.optimize import OptimizeResult
+
+        if constraints:
+            raise ValueError("this method takes bounds, but no constraints; see the project option")
+        for name in options.keys() - set(OPTIONS):
+            raise ValueError(f"unknown option {name!r}; the options are {', '.join(OPTIONS)}")
+        if jac is None:
+            raise TypeError("this method needs jac=, a function or True; it takes no differences")
+        if hasattr(fun, "fun") and getattr(jac, "__self__", jac) is fun:
+            # For jac=True SciPy caches on x, and so would not call a noisy function at a bound.
+            fun, jac = fun.fun, True
+        policy, x0 = self.policy, np.asarray(x0)
+        if bounds is not None:
+            if unwrapped(policy)[0].bounds is not None:
+                raise ValueError("bounds are given to both the policy and minimize")
+            limits = _limits(bounds, x0.size)
+            policy = own_copy(policy).set_params(bounds=limits)
+            x0 = np.clip(x0, *limits).astype(x0.dtype if x0.dtype.kind == "f" else float)
+
+        result = minimize(
+            _on_copies(fun),
+            x0,
+            policy,
+            jac=_on_copies(jac),
+            args=args,
+            maxiter=options.get("maxiter"),
+            gtol=options.get("gtol", options.get("tol")),
+            callbacks=[_adapted(callback, OptimizeResult)] if callback else [],
+            progress=options.get("progress", False),
+        )
+        if result.status is Status.INTERRUPTED:
+            raise KeyboardInterrupt  # or an outer loop, such as basinhopping, would go on
+        if options.get("disp"):
+            print(result)
+        outcome = OptimizeResult(vars(result), njev=result.nfev, status=int(result.status))
+        if result.status is Status.STOPPED:
+            outcome.update(success=False, status=STOPPED_BY_CALLBACK)
+        return outcome
+
+
+def _on_copies(function: Any) -> Any:
+    """Functions written for SciPy may keep or change the x that they are given."""
+    return (lambda x, *args: function(x.copy(), *args)) if callable(function) else function
+
+
+def _limits(bounds: Any, size: int) -> tuple[Any, Any]:
+    if hasattr(bounds, "lb"):
+        low, high = bounds.lb, bounds.ub
+    else:
+        low = [-np.inf if pair[0] is None else pair[0] for pair in bounds]
+        high = [np.inf if pair[1] is None else pair[1] for pair in bounds]
+    if np.size(low) not in (1, size):
+        raise ValueError(f"there are {np.size(low)} bounds for {size} parameters")
+    return np.full(size, np.ravel(low), float), np.full(size, np.ravel(high), float)
+
+
+def _adapted(callback: Any, result_type: Any) -> Any:
+    """SciPy tells its two kinds of callback apart by the name of their parameter."""
+    try:
+        takes_result = set(inspect.signature(callback).parameters) == {"intermediate_result"}
+    except ValueError:  # some built-ins have no signature
+        takes_result = False
+
+    def scipy_callback(run: Run) -> None:
+        if takes_result:
+            callback(intermediate_result=result_type(x=run.x.copy(), fun=run.loss, nit=run.step))
+        else:
+            callback(run.x.copy())
+
+    return scipy_callback
+
+
+def scipy_method(policy: Policy) -> ScipyMethod:
+    """Return a picklable `method=` for `scipy.optimize.minimize`.
+
+    Its options are `maxiter`, `gtol` (or `tol`), `disp` and `progress`.
+    """
+    check_policy_argument(policy)
+    return ScipyMethod(own_copy(policy))
