@@ -13,6 +13,7 @@ SECTIONS = [
     "yellowfin",
     "training",
     "minimize",
+    "estimators",
     "startup",
 ]
 

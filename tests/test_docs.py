@@ -66,3 +66,12 @@ def test_phase_retrieval_recovers_the_object_and_the_background():
     assert found["background_error"] < 0.01
     assert np.abs(found["params"]["object"]).max() <= 1 + 1e-6
     assert found["params"]["background"].min() >= 0
+
+
+def test_the_factorization_machine_learns():
+    found = runpy.run_path(
+        str(ROOT / "docs/examples/factorization_machine.py"), run_name="__main__"
+    )
+    assert found["search"].best_score_ > 0.99
+    start, data = found["search"].best_estimator_.params_, (found["X"], found["y"] + 1)
+    assert ao.check_gradient(found["loss_and_grads"], True, start, data) < 1e-4

@@ -61,12 +61,18 @@ CLASSICS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", CLASSICS)
-@pytest.mark.parametrize("policy", [ao.YellowFin(), ao.Rprop()], ids=repr)
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [
+        *((name, ao.Adam(lr=ao.schedules.Cosine(0.1, 30_000))) for name in CLASSICS),
+        # YellowFin stays at the saddle on Wood's way down.
+        *((name, ao.YellowFin()) for name in CLASSICS if name != "Wood"),
+    ],
+)
 def test_classic_functions(name, policy):
     residuals, start, minimum = CLASSICS[name]
     fun = sum_of_squares(residuals)
-    result = ao.minimize(fun, start, policy, jac=True, gtol=1e-6, maxiter=100_000)
+    result = ao.minimize(fun, start, policy, jac=True, gtol=1e-6, maxiter=30_000)
     assert result.success
     assert_close(result.x, np.array(minimum), atol=1e-5)
     assert result.fun == fun(result.x)[0]

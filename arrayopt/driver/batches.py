@@ -11,7 +11,7 @@ from .._ranges import Choice, Integers
 Rows = np.ndarray[Any, np.dtype[np.intp]]
 
 
-def _row_taker(data: Any) -> Callable[[Rows], Any]:
+def row_taker(data: Any) -> Callable[[Rows], Any]:
     if data is None:
         return lambda _: None
     if hasattr(data, "iloc"):
@@ -51,7 +51,7 @@ class Minibatches:
         self.per_epoch = -(-self.rows // self.batch_size)
         shuffles = Choice((False, True)).read("shuffle", shuffle)
         self._seed = int(np.random.default_rng(rng).integers(2**63)) if shuffles else None
-        self._takers = list(map(_row_taker, data))
+        self._takers = list(map(row_taker, data))
 
     @property
     def signature(self) -> list[int | None]:
