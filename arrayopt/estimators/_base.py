@@ -18,7 +18,7 @@ from .._errors import NonFiniteError
 from .._fields import own_copy
 from .._libraries import NUMPY, Library, library_of, to_numpy
 from .._optimizer import Optimizer
-from .._policy import Policy, check_policy_argument
+from .._policy import Policy, Wrapper, check_policy_argument, signature_of
 from .._ranges import Choice, Integers, Interval, Range, Several
 from .._typing import Array
 from ..driver.batches import minibatches, row_taker
@@ -39,6 +39,27 @@ _RANGES: dict[str, Range] = {
     "validation_fraction": Interval(0, 1, "()"),
     "n_iter_no_change": Interval(1, math.inf, "[]"),
 }
+
+
+_PENALISED = "coefs/*"
+
+
+def _can_add_the_penalty(policy: Policy) -> bool:
+    """Whether the policy's own L2 decay, which is fused, would do exactly what `alpha` does."""
+    used = (
+        "weight_decay",
+        "decoupled_weight_decay",
+        "maximize",
+        "clip_value",
+        "clip_norm",
+        "groups",
+    )
+    return not (
+        isinstance(policy, Wrapper)
+        or "weight_decay" in signature_of(policy.__class__).hyperparameters
+        or policy.accumulate > 1
+        or any(getattr(policy, name) for name in used)
+    )
 
 
 def on_host(value: Any) -> Any:
@@ -127,6 +148,8 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         elif units[1:] != [coef.shape[1] for coef in self.coefs_]:
             raise ValueError(f"the layers would now have sizes {units}, so training cannot go on")
         self.optimizer_.policy = own_copy(policy)
+        if self.alpha and _can_add_the_penalty(policy):
+            self.optimizer_.policy.groups = {_PENALISED: {"weight_decay": np.zeros(())}}
         self.coefs_ = [self._beside(library, X, coef) for coef in self.coefs_]
         self.intercepts_ = [self._beside(library, X, b) for b in self.intercepts_]
         try:
@@ -212,15 +235,21 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
 
     def _epoch(self, library: Library, network: Network, params: Any, batches: Any) -> float:
         """Return the mean loss."""
-        loss_sum, weight_sum = 0.0, 0.0
+        loss_sum, weight_sum, alpha = 0.0, 0.0, float(self.alpha)
+        groups: Any = self.optimizer_.policy.groups
+        is_fused = alpha and _can_add_the_penalty(self.optimizer or Adam())
         for X, targets, weights in batches:
             total = float(targets.shape[0] if weights is None else weights.sum())
             if not total:
                 continue
             if weights is not None:
                 weights = self._beside(library, targets, weights[:, None])
-            loss, grads = network.loss_and_grads(X, targets, weights, total, float(self.alpha))
+            if is_fused:
+                groups[_PENALISED]["weight_decay"][...] = alpha / total
+            decay = 0 if is_fused else alpha / total
+            loss, grads = network.loss_and_grads(X, targets, weights, total, alpha, decay)
             self.optimizer_.step(params, grads)
+            del grads  # so that its memory, still in the cache, serves the next batch
             loss_sum, weight_sum = loss_sum + loss, weight_sum + total
         if not weight_sum:
             raise ValueError("sample_weight is zero for every training sample")
