@@ -30,6 +30,7 @@ from ._ranges import (
     Positive,
     Rate,
 )
+from ._rows import Rows
 from ._state import State
 from ._step import init, update
 from ._typing import Array, Schedule
@@ -137,6 +138,7 @@ __all__ = [
     "Rate",
     "ReduceOnPlateau",
     "Result",
+    "Rows",
     "Rprop",
     "RumaleYellowFin",
     "Run",

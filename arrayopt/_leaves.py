@@ -88,6 +88,8 @@ def _describe(library: Library, path: str, x: Array) -> Leaf:
 def as_gradient(library: Library, leaf: Leaf, value: Any) -> Array:
     """Return a gradient as a plain array of `library`, on its parameter's device."""
     source = library_of(value)
+    if not source and (hasattr(value, "tocoo") or type(value).__name__ == "Rows"):
+        raise TypeError(f"{leaf_name(leaf.path, 'grads')} is sparse where a dense array is needed")
     if source and "cupy" in (source.name, library.name):
         _refuse_transfer(library, leaf, source, value)
     return adopt(library, leaf, leaf_name(leaf.path, "grads"), value)

@@ -56,6 +56,26 @@ class Library:
     def widest_float(self, device: Any) -> Any:
         return widest_float(self.xp, device)
 
+    def take_rows(self, array: Array, rows: Any) -> Array:
+        """A dense copy in C order. `rows` is a NumPy array."""
+        with self.on(device := self.device(array)):
+            return self.xp.take(array, self.adopt(rows, device), axis=0)
+
+    def put_rows(self, array: Array, rows: Any, values: Array, in_place: bool) -> Array:
+        """`array` with some distinct rows replaced; with `in_place`, in its memory if it can."""
+        with self.on(device := self.device(array)):
+            if in_place and self.name in ("numpy", "cupy", "torch"):
+                array[self.adopt(rows, device)] = values
+                return array
+            # The standard has no assignment through indices.
+            source = np.arange(array.shape[0])
+            source[rows] = len(source) + np.arange(len(rows))
+            return self.take_rows(self.xp.concat([array, values], axis=0), source)
+
+    def settled(self, arrays: list[Array]) -> list[Array]:
+        """The results of a step, in a form that does not grow from step to step."""
+        return arrays
+
     def has_memory(self, array: Array) -> bool:
         """Whether the array is a view of memory, and not an immutable or lazy value."""
         return bool(compat.is_writeable_array(array) and not compat.is_lazy_array(array))
@@ -127,6 +147,17 @@ class Torch(Library):
         return tuple(stride * array.element_size() for stride in array.stride())
 
 
+class Dask(Library):
+    def plain(self, array: Array) -> Array:
+        return array.persist()  # each pass would otherwise compute it again
+
+    def settled(self, arrays: list[Array]) -> list[Array]:
+        return list(importlib.import_module("dask").persist(*arrays))
+
+    def device(self, array: Array) -> Any:
+        return "cpu"
+
+
 class CuPy(Library):
     """Devices go by number, since CuPy's own cannot be hashed."""
 
@@ -185,7 +216,7 @@ def library_of(value: Any) -> Library | None:
 @functools.cache
 def _library(namespace: str) -> Library:
     name = namespace.removeprefix("array_api_compat.").partition(".")[0]
-    return {"torch": Torch, "cupy": CuPy}.get(name, Library)(
+    return {"torch": Torch, "cupy": CuPy, "dask": Dask}.get(name, Library)(
         name, importlib.import_module(namespace)
     )
 

@@ -1,14 +1,14 @@
 """Takes the arrays of each step from the caller's trees to a back end's table, and back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from . import _leaves
-from ._dtypes import dtype_name, itemsize, part_dtype
+from . import _leaves, _rows
+from ._dtypes import dtype_name, itemsize, part_dtype, precision
 from ._engine.backend import CHANGED, MOVED, Leaf, Table, Watch
 from ._engine.select import backend_for
 from ._errors import leaf_name
@@ -32,7 +32,13 @@ class Operands:
     """
 
     def __init__(
-        self, params: Tree, grads: Tree, settings: Settings, mode: Mode, backend: str | None
+        self,
+        params: Tree,
+        grads: Tree,
+        settings: Settings,
+        mode: Mode,
+        backend: str | None,
+        dense_rules: Collection[type],
     ) -> None:
         model = _leaves.Model(params)
         self.mode, self.library, self.leaves = mode, model.library, model.leaves
@@ -49,6 +55,17 @@ class Operands:
 
         given = model.given + self._flatten_grads(grads) + self._option_arrays(settings)
         readers = self._readers(frozen)
+        self._sparse: list[int] = []
+        """The leaves that are stepped by rows."""
+        for i, leaf in enumerate(self.leaves):
+            group = settings.groups[self.groups[i]]
+            if not _rows.is_sparse(given[count + i]) or frozen[i]:
+                continue
+            readers[count + i] = partial(_rows.as_dense, self.library, leaf)
+            if group.steps_rows and group.form.policy_type not in dense_rules:
+                _rows.compact(self.library, leaf, given[count + i])  # raises, where load would not
+                self.leaves[i], readers[count + i] = leaf._replace(order="C"), _ignore
+                self._sparse.append(i)
         arrays = [None if a is None else read(a) for read, a in zip(readers, given, strict=True)]
         for leaf, value, g in zip(self.leaves, given[count:], arrays[count:], strict=False):
             if g is not None:
@@ -113,17 +130,20 @@ class Operands:
         self._allocate = None if in_place else self.backend.allocator(self.leaves)
         arrays = arrays + (self._allocate() if self._allocate else [])
         self.table = Table(columns, np.zeros(len(arrays), np.int64))
+        self.table.selections = {i: np.zeros(0, np.int64) for i in self._sparse}
         watches = {i: Watch(i < count, f.low, f.high) for i, f in self._footprints.items()}
         self._reader = self.backend.reader(arrays, watches, self.table.addresses)
         self._read = self._reader.read
 
     def formats(self, leaf: int) -> tuple[tuple[str, str], ...]:
         """The columns that a leaf has, each with the real dtype that a pass reads it in."""
-        return tuple(
+        sparse = [("g", precision(self.leaves[leaf].dtype))] if leaf in self._sparse else []
+        dense = (
             (name, part_dtype(self._layouts[start + leaf].dtype))
             for name, start in self.table.columns.items()
             if name != "out" and start + leaf in self._layouts
         )
+        return (*dense, *sparse)
 
     def load(self, params: Tree, grads: Tree, settings: Settings) -> list[Array] | None:
         """Fill the table and return the arrays, or None if they differ from those checked."""
@@ -133,6 +153,7 @@ class Operands:
             arrays = self._flatten_params(params) + self._flatten_grads(grads)
             if self._options:
                 arrays += self._option_arrays(settings)
+            compacted = self._sparse and self._compact(arrays)
             for i, convert in self._converted:
                 if arrays[i] is not None:
                     arrays[i] = convert(arrays[i])
@@ -150,7 +171,34 @@ class Operands:
                 for i, scratch in self._staged.items():
                     self.backend.copy(scratch, arrays[i])
                     self.table.addresses[i] = self.library.address(scratch)
+        if compacted:
+            self._select(arrays, compacted)
         return arrays
+
+    def _compact(self, arrays: list[Any]) -> dict[int, tuple[Any, Array]]:
+        """Sparse gradients change size at every step, so they are checked in full each time."""
+        given = {i: arrays[self._count + i] for i in self._sparse}
+        if not all(map(_rows.is_sparse, given.values())):
+            raise TypeError
+        return {i: _rows.compact(self.library, self.leaves[i], g) for i, g in given.items()}
+
+    def _select(self, arrays: list[Array], compacted: dict[int, tuple[Any, Array]]) -> None:
+        backend, library = self.backend, self.library
+        for i, (rows, values) in compacted.items():
+            self.table.selections[i], at = rows, self._count + i
+            layout = self.leaves[i]._replace(shape=values.shape, dtype=dtype_name(values))
+            arrays[at] = (
+                values if backend.can_run_on(values, layout) else backend.duplicate(values, layout)
+            )
+            if backend.writes_by_address:
+                self.table.addresses[at] = library.address(arrays[at])
+            if self.mode is Mode.STEP:
+                continue
+            # The pass writes only the selected rows of the result.
+            rest = self._unmoved_result(arrays[i], self.leaves[i])
+            arrays[self._out + i] = rest
+            if backend.writes_by_address:
+                self.table.addresses[self._out + i] = library.address(rest)
 
     def _check_memory(self, arrays: list[Array]) -> None:
         """Refuse parameters that overlap, and copy any input that the step would overwrite."""
@@ -210,4 +258,4 @@ class Operands:
 
 
 def _ignore(value: Any) -> None:
-    """A frozen leaf's gradient is never looked at."""
+    """The reader is not shown a frozen leaf's gradient, nor a sparse one."""

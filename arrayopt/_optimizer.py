@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from ._engine.select import default_backend_name
 from ._fields import own_copy
+from ._parallel import Ranks
 from ._policy import Policy, check_policy_argument
 from ._ranges import Choice, Integers
 from ._settings import settings_of
@@ -20,7 +21,8 @@ class Optimizer:
     """Steps parameters in place. It keeps their state by path, and never the parameters.
 
     It works on `policy`, its own copy, whose fields may be assigned between steps.
-    `backend="array-api"` forces the portable path.
+    `backend="array-api"` forces the portable path. With an mpi4py `comm`, `parallel="data"`
+    averages the ranks' gradients, and "sharded" is for ranks that each own a piece of every array.
 
     >>> opt, x = ao.Optimizer(ao.SGD(lr=0.5)), np.ones(2)
     >>> opt.step(x, np.array([1.0, 4.0]))
@@ -28,25 +30,35 @@ class Optimizer:
     """
 
     # So that `opt.lr = 0.1`, which would do nothing, is an error.
-    __slots__ = ("__weakref__", "_backend", "_state", "policy")
+    __slots__ = ("__weakref__", "_backend", "_ranks", "_state", "_take_step", "policy")
 
-    def __init__(self, policy: Policy, *, backend: Literal["array-api"] | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        backend: Literal["array-api"] | None = None,
+        comm: Any = None,
+        parallel: Literal["data", "sharded"] | None = None,
+    ) -> None:
         check_policy_argument(policy)
         self.policy: Policy = own_copy(policy)
         self._backend = Choice((None, "array-api")).read("backend", backend)
-        self._state = State()
+        self._state, self._ranks = State(), None
+        if comm is not None or parallel is not None:
+            self._ranks = Ranks(comm, Choice(("data", "sharded")).read("parallel", parallel))
+        self._take_step = self._ranks.take_step if self._ranks else take_step
 
     def step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
         """Change `params` in place, and return them. `lr` overrides this step's rate.
 
         A refused step has changed nothing.
         """
-        take_step(self.policy, params, grads, self._state, STEP, self._backend, lr)
+        self._take_step(self.policy, params, grads, self._state, STEP, self._backend, lr)
         return params
 
     def compute_step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
         """Advance the state, and return the change for the caller to add to `params`."""
-        change = take_step(self.policy, params, grads, self._state, CHANGE, self._backend, lr)
+        change = self._take_step(self.policy, params, grads, self._state, CHANGE, self._backend, lr)
         return cast(Params, change)
 
     def averaged(self, params: Params) -> Params:
@@ -106,11 +118,16 @@ class Optimizer:
         self._state = checked_state(saved, settings_of(self.policy), self._state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"policy": self.policy, "backend": self._backend, "state": self.state_dict()}
+        ranks = {"comm": self._ranks.comm, "parallel": self._ranks.parallel} if self._ranks else {}
+        return {
+            "policy": self.policy,
+            "backend": self._backend,
+            "state": self.state_dict(),
+            **ranks,
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self.policy, self._backend = own_copy(saved["policy"]), saved["backend"]
-        self._state = State()
+        Optimizer.__init__(self, **{key: saved[key] for key in saved.keys() - {"state"}})
         self._state.__setstate__(saved["state"])
 
     def __repr__(self) -> str:

@@ -41,7 +41,7 @@ class Plan:
 
     def __init__(self, settings: Settings, operands: Operands, state: State) -> None:
         self.key, self.mode, self.operands = settings.key, operands.mode, operands
-        self.lock = threading.RLock()
+        self.lock, self._ranks = threading.RLock(), state.ranks
         leaves, groups = operands.leaves, [settings.groups[i] for i in operands.groups]
         state.check_fits(leaves)
 
@@ -73,6 +73,10 @@ class Plan:
             group = groups[block[0]]
             shown = narrowest[group.tuner] if group.rule.spans_model else leaves[block[0]].dtype
             self._add_cohorts(number, block, group, precision(shown), state.t)
+        if self._ranks:
+            self._signature = [(leaves[i].path, leaves[i].dtype, i in self._resting) for i in order]
+            for cohort in self._cohorts if self._ranks.is_sharded else ():
+                cohort.runner.ranks = self._ranks
         self._projecting = [c for c in self._cohorts if settings.groups[c.group].project]
 
     def _record(
@@ -117,13 +121,16 @@ class Plan:
             record = records[operands.leaves[i].path]
             if record.since is not None:
                 lags = t - record.steps, t - record.steps + (record.unaveraged or 0)
-                members.setdefault((operands.formats(i), lags, record.scalars), []).append(
+                alone = i if i in operands.table.selections else None
+                members.setdefault((operands.formats(i), lags, record.scalars, alone), []).append(
                     (i, slot)
                 )
-        for (formats, (lag, average_lag), key), rows in members.items():
+        for (formats, (lag, average_lag), key, alone), rows in members.items():
             # Leaves that have only accumulated gradients rest again after this step.
             self._lasts_one_step |= "g" not in dict(formats)
-            recipe = Recipe(group.form, formats, narrowest, self.mode is Mode.CHANGE)
+            recipe = Recipe(
+                group.form, formats, narrowest, self.mode is Mode.CHANGE, alone is not None
+            )
             averages = group.averages and group.form.policy_type.offset_to_average is None
             continues = group.project is not None and (averages or recipe.gives_change)
             self._cohorts.append(
@@ -154,9 +161,12 @@ class Plan:
         operands.table.arrays = arrays
         try:
             try:
-                writes = self._prepare(numbers, state.t + 1, scalars, state.held)
+                prepare = self._prepare_with_ranks if self._ranks else self._prepare
+                writes = prepare(numbers, state.t + 1, scalars, state.held)
             except Refused as refusal:
                 self._refuse(refusal.args[0], settings, arrays)
+                if self._ranks:
+                    self._ranks.skip()
                 state.skipped += 1
                 return operands.finish(params, arrays, range(len(operands.leaves)))
 
@@ -201,6 +211,39 @@ class Plan:
             except Unexplored as branch:
                 explore = branch.explore
             explore()  # out here, so that an error in a rule has a plain traceback
+
+    def _prepare_with_ranks(
+        self, numbers: Any, t: int, scalars: dict[str, Any], held: int
+    ) -> list[Prepared]:
+        ranks = self._ranks
+        cohorts = [(c.tuner, c.lag, len(c.runner.rows)) for c in self._cohorts if ranks.is_sharded]
+        signature = t, held, numbers, self._signature, cohorts, [key[2] for key in self.key]
+        while True:
+            ranks.begin(signature)
+            runs = [
+                c.program.together(
+                    c.runner,
+                    numbers[c.group],
+                    t - c.lag,
+                    scalars[c.scalars],
+                    held,
+                    t - c.average_lag,
+                )
+                for c in self._cohorts
+            ]
+            try:
+                tuners = [cohort.tuner for cohort in self._cohorts]
+                writes = _quiet(run_together)(runs, tuners, ranks if ranks.is_sharded else None)
+                break
+            except Unexplored as branch:
+                branch.explore()
+        norms = [results[1] for _, _, results in writes]
+        whole = ranks.confirm(None if None in norms else math.hypot(*norms))
+        # The whole norm is reported once, for the first cohort.
+        shares = [whole, *[None if whole is None else 0.0] * len(writes)]
+        return [
+            (*write[:2], (write[2][0], norm)) for write, norm in zip(writes, shares, strict=False)
+        ]
 
     def _count_step(
         self, state: State, settings: Settings, numbers: Any, writes: list[Prepared]

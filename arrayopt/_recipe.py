@@ -39,6 +39,7 @@ class Recipe(NamedTuple):
     """The dtype that the rule is shown, so that all its arrays reach the same conclusions."""
     gives_change: bool = False
     """Whether the result is the change to x, and not the new x."""
+    is_sparse: bool = False
 
     @property
     def stored(self) -> str:
@@ -53,6 +54,7 @@ def new_program(recipe: Recipe, after_projection: bool = False) -> Program:
     """A step's results are the next `scalars`, and the norm of its gradients or None."""
 
     def record(trace: Trace) -> None:
+        trace.sparse_rule = recipe.is_sparse and recipe.form.policy_type
         step = _Step(recipe, trace)
         step.finish_projection() if after_projection else step.take()
 

@@ -29,7 +29,7 @@ def _cause(reason: str, library: Library, leaves: Sequence[Leaf], arrays: Sequen
     largest: list[tuple[float, str, str]] = []
     for tree, column in (("grads", arrays[count : 2 * count]), ("params", arrays[:count])):
         for leaf, array, g in zip(leaves, column, arrays[count:], strict=False):
-            if g is None or not leaf.size:
+            if g is None or 0 in g.shape:
                 continue
             name = leaf_name(leaf.path, tree)
             with library.on(leaf.device):

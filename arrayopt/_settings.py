@@ -54,6 +54,15 @@ class Group:
             self.rule_name = f"{around.name}({self.rule.name})"
             self.fields = self.fields | around.array_fields
         self.extents = {k: e for k, e in self.fields.items() if e is not Extent.ELEMENTS}
+        self.steps_rows = not (
+            wrapper
+            or self.averages
+            or self.project
+            or outer.accumulate > 1
+            or self.rule.starts_at_x
+            or self.rule.spans_model
+        )
+        """Whether a row-sparse gradient may leave the other rows alone, as far as is known yet."""
         self.watchers = [w for p in (policy, wrapper) if p and (w := watcher_of(type(p).rule))]
 
         switches: dict[str, Any] = {"project": policy.project is not None}

@@ -60,6 +60,7 @@ class State:
         "held",
         "loose",
         "plan",
+        "ranks",
         "records",
         "report",
         "scalars",
@@ -83,13 +84,15 @@ class State:
         self.batches: Any = None
         """Which `minibatches` a run of `minimize` was in, and at which step it began them."""
         self.plan: Any = None
+        self.ranks: Any = None
+        """The other processes of a parallel run."""
 
     def successor(self) -> "State":
         """A state that shares these arrays until a step replaces them."""
         new = State.__new__(State)
         new.t, new.skipped, new.held, new.plan = self.t, self.skipped, self.held, self.plan
         new.records, new.loose, new.scalars = self.records, self.loose, self.scalars
-        new.batches = self.batches
+        new.batches, new.ranks = self.batches, None
         new.report, new.stores = self.report, [store.successor() for store in self.stores]
         return new
 

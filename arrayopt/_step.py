@@ -1,5 +1,6 @@
 """Taking a step: `init` and `update`, and the path that `Optimizer` shares with them."""
 
+from ._engine.trace import NeedsWholeArrays
 from ._leaves import Model
 from ._operands import Mode, Operands
 from ._plan import Plan
@@ -9,6 +10,8 @@ from ._state import State
 from ._typing import Tree
 
 STEP, UPDATE, CHANGE = Mode.STEP, Mode.UPDATE, Mode.CHANGE
+_dense_rules: set[type] = set()
+"""Policies whose rule turned out, when recorded, to need more than a sparse gradient's rows."""
 
 
 def take_step(
@@ -28,18 +31,24 @@ def take_step(
     varies = settings.has_schedules or lr is not None
     numbers = settings.at(state.t, lr) if varies else settings.numbers
     plan = state.plan
-    if plan is not None and plan.mode is mode and plan.key == settings.key:
-        with plan.lock:  # a plan has one table of addresses
-            arrays = plan.operands.load(params, grads, settings)
-            if arrays is not None:
-                return plan.run(state, settings, numbers, params, arrays)
+    try:
+        if plan is not None and plan.mode is mode and plan.key == settings.key:
+            with plan.lock:  # a plan has one table of addresses
+                arrays = plan.operands.load(params, grads, settings)
+                if arrays is not None:
+                    return plan.run(state, settings, numbers, params, arrays)
 
-    plan = Plan(settings, Operands(params, grads, settings, mode, backend), state)
-    with plan.lock:
-        arrays = plan.operands.load(params, grads, settings)
-        if arrays is None:
-            raise ValueError("params or grads changed while the step was checking them")
-        return plan.run(state, settings, numbers, params, arrays)
+        operands = Operands(params, grads, settings, mode, backend, _dense_rules)
+        plan = Plan(settings, operands, state)
+        with plan.lock:
+            arrays = operands.load(params, grads, settings)
+            if arrays is None:
+                raise ValueError("params or grads changed while the step was checking them")
+            return plan.run(state, settings, numbers, params, arrays)
+    except NeedsWholeArrays as need:
+        _dense_rules.add(need.args[0])
+        state.plan = None
+    return take_step(policy, params, grads, state, mode, backend, lr)
 
 
 def init(policy: Policy, params: Tree) -> State:

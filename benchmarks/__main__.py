@@ -14,6 +14,7 @@ SECTIONS = [
     "training",
     "minimize",
     "estimators",
+    "sparse",
     "startup",
 ]
 

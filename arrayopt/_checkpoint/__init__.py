@@ -31,11 +31,13 @@ def save(file: archive.File, opt: Optimizer, params: Tree = None) -> None:
     archive.write(file, header, encoder.arrays)
 
 
-def load(file: archive.File, policy: Policy | None = None) -> tuple[Optimizer, Any]:
+def load(
+    file: archive.File, policy: Policy | None = None, *, comm: Any = None, parallel: Any = None
+) -> tuple[Optimizer, Any]:
     """Return the optimizer and the parameters, or None, that `save` wrote. Arrays are NumPy's.
 
     `policy` takes the place of the saved one, and is needed if that held code of your own.
-    Loading runs no code from the file.
+    `comm` and `parallel` go to the `Optimizer`. Loading runs no code from the file.
     """
     header, arrays = archive.read(file)
     name = archive.describe(file)
@@ -57,6 +59,6 @@ def load(file: archive.File, policy: Policy | None = None) -> tuple[Optimizer, A
         ) from None
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{name} is damaged: {error!r}") from None
-    opt = Optimizer(chosen, backend=backend)
+    opt = Optimizer(chosen, backend=backend, comm=comm, parallel=parallel)
     opt.load_state_dict(state)
     return opt, params

@@ -43,6 +43,8 @@ class Table:
     columns: dict[str, int]
     addresses: NDArray[np.int64]
     arrays: list[Array] = field(default_factory=list)
+    selections: dict[int, NDArray[np.int64]] = field(default_factory=dict)
+    """For a leaf with a row-sparse gradient, the rows that its entry in "g" holds."""
 
 
 class Store(ABC):

@@ -1,6 +1,7 @@
 """What the compiled back ends share: packed state, and work cut into chunks."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -88,7 +89,7 @@ class FusedRunner(Runner):
         return leaves[0].parts * sum(leaves[slot].size for _, slot in self.rows)
 
     def chunks(self, shortest: int, longest: int, wanted: int) -> NDArray[np.int64]:
-        """Rows of (table position, first element, elements, offset in the slabs, row).
+        """Rows of (table position, first element, elements, offset in the slabs, row, first in g).
 
         They depend only on the shapes, so neither do sums depend on who computes which.
         """
@@ -106,8 +107,20 @@ class FusedRunner(Runner):
             np.minimum(length, sizes[row] - first),
             offsets[row] + first,
             row,
+            first,
         )
         return np.stack(columns, axis=1)
+
+    def selected_chunks(self) -> NDArray[np.int64]:
+        """A chunk for each row of the table that this step's sparse gradient has."""
+        [(position, slot)], selection, parts = self.rows, self.selection, self.like.parts
+        width = parts * math.prod(self.store.leaves[slot].shape[1:])
+        chunks = np.empty((len(selection), 6), np.int64)
+        chunks[:] = position, 0, width, 0, 0, 0
+        chunks[:, 1] = selection * width
+        chunks[:, 3] = chunks[:, 1] + parts * self.store.offsets[slot]
+        chunks[:, 5] = np.arange(len(selection)) * width
+        return chunks
 
     def slab_finder(self, step: Pass) -> Callable[[Sequence[Array]], list[Slab]]:
         """A function from a pass's vectors to the memory behind each stream but its columns."""
@@ -115,7 +128,7 @@ class FusedRunner(Runner):
         scratch = [self.scratch.slab(s.name) for s in step.streams if s.kind == "scratch"]
         renewed = [s.name for s in streams if s.written and not self.in_place]
         kept = [s.name for s in streams if not s.written or self.in_place]
-        writes_all = len(self.rows) == len(self.store.leaves)
+        writes_all = len(self.rows) == len(self.store.leaves) and not self.is_sparse
 
         def find(vectors: Sequence[Array]) -> list[Slab]:
             store, fields, slabs = self.store, self.store.fields, []

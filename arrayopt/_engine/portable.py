@@ -104,7 +104,8 @@ class PortableRunner(Runner):
             for j in set(operands).difference(outputs):
                 if last_use[j] == i:
                     del values[j]
-        return [values[i] for i in outputs]
+        results = [values[i] for i in outputs]
+        return library.settled(results) if step.stores else results
 
     def _place(self, stream: Stream, row: tuple[int, int]) -> tuple[list[Array], int]:
         if stream.kind == "column":
@@ -113,6 +114,8 @@ class PortableRunner(Runner):
 
     def _load(self, stream: Stream, row: tuple[int, int]) -> Array:
         arrays, index = self._place(stream, row)
+        if self.is_sparse and (stream.name, stream.kind) != ("g", "column"):
+            return self.backend.library.take_rows(arrays[index], self.selection)
         return arrays[index]
 
     def _store(self, stream: Stream, row: tuple[int, int], value: Array) -> None:
@@ -125,8 +128,11 @@ class PortableRunner(Runner):
             value = np.asarray(value)
         in_place = columns["out"] == columns["x"] if stream.kind == "column" else self.in_place
         arrays, index = self._place(stream, row)
+        if self.is_sparse:
+            value = library.put_rows(arrays[index], self.selection, value, in_place)
         if in_place and library.has_memory(value):
-            arrays[index][...] = value
+            if value is not arrays[index]:
+                arrays[index][...] = value
         else:
             arrays[index] = value
 

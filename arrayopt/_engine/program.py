@@ -125,10 +125,11 @@ def _spell(line: str | Exchange, variant: str) -> str:
     return f"{line.targets} = yield {line.scope!r}, {line.values}"
 
 
-def run_together(runs: Sequence[Run], tuners: Sequence[str]) -> list[Prepared]:
+def run_together(runs: Sequence[Run], tuners: Sequence[str], ranks: Any = None) -> list[Prepared]:
     """Advance the parts of a model side by side. This is the one place where their sums meet.
 
-    A "norm" spans all the parts, and "totals" those with the same tuner.
+    A "norm" spans all the parts, and "totals" those with the same tuner. With `ranks`, both also
+    span the processes that hold the rest of each array.
     """
     prepared: dict[int, Prepared] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(runs)))
@@ -144,5 +145,7 @@ def run_together(runs: Sequence[Run], tuners: Sequence[str]) -> list[Prepared]:
         for tuner, parts in waiting.items():
             columns = zip(*parts.values(), strict=True)
             pooled = [math.hypot(*c) if tuner is None else sum(c) for c in columns]
+            if ranks:
+                pooled = (ranks.norms if tuner is None else ranks.add)(pooled).tolist()
             answers |= dict.fromkeys(parts, pooled)
     return [prepared[i] for i in range(len(runs))]

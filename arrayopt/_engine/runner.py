@@ -9,6 +9,7 @@ import numpy as np
 
 from .._dtypes import PARTS, precision
 from .._errors import leaf_name
+from .._libraries import to_numpy
 from .._math import from_pairs, to_pairs
 from .._typing import Array
 from .passes import Launch, Pass
@@ -30,10 +31,31 @@ class Runner(dict[Pass, Launch], ABC):
         self.backend, self.like = store.backend, store.leaves[0]
         self.dtype = precision(self.like.dtype)
         self._views: dict[str, PerLeaf] = {}
+        self.is_sparse = rows[0][0] in table.selections
+        """It then has one leaf, and touches only the selected rows."""
+        self.ranks: Any = None
+        """Set when its arrays are pieces, whose other pieces are in other processes."""
+
+    @property
+    def selection(self) -> Any:
+        return self.table.selections[self.rows[0][0]]
 
     def __missing__(self, wanted: Pass) -> Launch:
         self[wanted] = launch = self.bind(wanted)
-        return launch
+        if self.ranks and wanted.per_array_sums:
+            whole = len(wanted.sums) - wanted.per_array_sums
+
+            def launch_on_pieces(*arguments: Any) -> tuple[Any, ...]:
+                sums = launch(*arguments)
+                return *sums[:whole], *self._whole_norms(list(map(to_numpy, sums[whole:])))
+
+            self[wanted] = launch_on_pieces
+        return self[wanted]
+
+    def _whole_norms(self, pieces: list[Array], least: float = 0) -> list[Array]:
+        norms = self.ranks.norms(np.ravel(pieces)) if self.ranks else np.ravel(pieces)
+        rows = np.maximum(norms, least).astype(self.dtype).reshape(len(pieces), -1)
+        return [self.backend.vectors.adopt(row, self.like.device) for row in rows]
 
     @abstractmethod
     def bind(self, step: Pass) -> Launch:
@@ -54,9 +76,21 @@ class Runner(dict[Pass, Launch], ABC):
         return self.backend.vectors.adopt(slots, self.like.device)
 
     @cached_property
+    def _own_roots_of_sizes(self) -> Array:
+        return np.sqrt([self.store.leaves[slot].size * self.like.parts for _, slot in self.rows])
+
+    @cached_property
+    def _roots_of_sizes(self) -> Array:
+        return self._whole_norms([self._own_roots_of_sizes], 1)[0]
+
+    @property
     def roots_of_sizes(self) -> Array:
-        sizes = [max(1, self.store.leaves[slot].size * self.like.parts) for _, slot in self.rows]
-        return self.backend.vectors.adopt(np.sqrt(sizes).astype(self.dtype), self.like.device)
+        """Ranks plan anew at different steps, so each must ask the others every time."""
+        return (
+            self._whole_norms([self._own_roots_of_sizes], 1)[0]
+            if self.ranks
+            else self._roots_of_sizes
+        )
 
     # Functions on real arrays.
 
@@ -80,6 +114,10 @@ class Runner(dict[Pass, Launch], ABC):
         return PerLeaf(self.store.summaries(name)[slot] for _, slot in self.rows)
 
     def call(self, function: Callable[..., Any], count: int, *arguments: Any) -> list[PerLeaf]:
+        if self.ranks:
+            raise ValueError(
+                f"{function.__name__} needs whole arrays, so its rule cannot be sharded"
+            )
         results = []
         with self.backend.library.on(self.like.device):
             for i, (_, slot) in enumerate(self.rows):

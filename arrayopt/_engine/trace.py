@@ -19,6 +19,10 @@ class Undecided(BaseException):
         self.condition = condition
 
 
+class NeedsWholeArrays(BaseException):
+    """A step recorded for a few rows has asked for a sum, or for the real arrays."""
+
+
 class Trace:
     """Follows `decisions` at each branch, and keeps the lines that come after the last one."""
 
@@ -30,6 +34,8 @@ class Trace:
         name_of: Callable[[Any], str],
     ) -> None:
         self.dtype = shown_dtype
+        self.sparse_rule: Any = None
+        """Set, to whatever names the rule, when the step is for a few rows only."""
         self._columns, self._precision = columns, precision(columns["x"])
         self._decisions, self._name_of = iter(decisions), name_of
         self._decided: dict[int, bool] = {}
@@ -77,6 +83,7 @@ class Trace:
         )
 
     def totals(self, elements: Iterable[Element]) -> tuple[Scalar, ...]:
+        self._need_whole_arrays()
         return self.exchange("totals", map(self.local_sum, elements))
 
     # Values of elements, and of single arrays.
@@ -105,7 +112,12 @@ class Trace:
             return node
         return self.apply("add", self.apply("zeros_like", self.load("x")), value).node
 
+    def _need_whole_arrays(self) -> None:
+        if self.sparse_rule:
+            raise NeedsWholeArrays(self.sparse_rule)
+
     def norm(self, element: Element) -> Element:
+        self._need_whole_arrays()
         return Element(self, self.graph.add("sum", PER_ARRAY, [self._spread(element * element)]))
 
     def root_of_size(self) -> Element:
@@ -115,6 +127,7 @@ class Trace:
         self, function: Callable[..., Any], results: Sequence[Extent], arguments: Sequence[Any]
     ) -> list[Value]:
         """Run a function on the real arrays, which pass through scratch memory."""
+        self._need_whole_arrays()
         graph = self.graph
         nodes = [
             graph.add("spill", SUMMARY, [self._spread(a)])

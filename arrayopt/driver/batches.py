@@ -1,5 +1,6 @@
 """Cutting data into minibatches."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,8 +19,7 @@ def row_taker(data: Any) -> Callable[[Rows], Any]:
         return data.take  # type: ignore[no-any-return]
     library = library_of(data)
     if library and library is not NUMPY:
-        device = library.device(data)
-        return lambda rows: library.xp.take(data, library.adopt(rows, device), axis=0)
+        return functools.partial(library.take_rows, data)
     if hasattr(data, "tocsr"):
         return data.tocsr().__getitem__  # type: ignore[no-any-return]
     return np.asanyarray(data).__getitem__  # type: ignore[no-any-return]

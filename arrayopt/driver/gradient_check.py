@@ -9,6 +9,7 @@ from .. import _leaves
 from .._dtypes import PARTS
 from .._errors import leaf_name
 from .._libraries import to_numpy
+from .._rows import as_dense
 from .._trees import gradient_flattener
 from .._typing import Tree
 from .objective import as_loss, objective, starting_point
@@ -76,7 +77,7 @@ def check_gradient(
     for i, (leaf, given) in enumerate(zip(model.leaves, gs, strict=True)):
         if given is None or not leaf.size:
             continue
-        name, g = leaf_name(leaf.path, "grads"), to_numpy(given)
+        name, g = leaf_name(leaf.path, "grads"), to_numpy(as_dense(library, leaf, given))
         _leaves.check_like(leaf, name, given, g)
         if (error := error_of(i, g)) > rtol:
             mistakes = {

@@ -62,6 +62,8 @@ def minimize(
         raise TypeError(f"optimizer= resumes an Optimizer; pass {optimizer!r} as the policy")
     elif policy is not None and policy != optimizer.policy:
         raise ValueError("the optimizer has a policy of its own; pass only one of the two")
+    if optimizer._ranks:
+        raise ValueError("minimize cannot drive a parallel optimizer, as one rank may stop alone")
     if maxiter is not None:
         maxiter = Integers(0 if batches is None else 1).read("maxiter", maxiter)
     elif batches is None:

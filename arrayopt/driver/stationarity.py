@@ -5,6 +5,7 @@ from typing import Any
 from .. import _leaves
 from .._errors import leaf_name
 from .._policy import Policy
+from .._rows import as_dense
 from .._settings import Group, settings_of
 from .._trees import gradient_flattener
 from .._typing import Array, Tree
@@ -29,7 +30,7 @@ class Stationarity:
         for leaf, x, given, i in zip(self._leaves, xs, gs, self._groups, strict=True):
             if given is None or settings.groups[i].frozen or not leaf.size:
                 continue
-            g = _leaves.as_gradient(library, leaf, given)
+            g = as_dense(library, leaf, given)
             _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), given, g)
             with library.on(leaf.device):
                 g = self._projected(settings.groups[i], numbers[i], leaf, x, g)

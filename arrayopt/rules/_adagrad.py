@@ -23,16 +23,17 @@ def adagrad(
 ) -> tuple[Array, SquaresState]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `Adagrad`."""
     xp = array_namespace(x)
-    v = state.v + initial_accumulator_value * (t == 1) + g * g
-    return -lr / (1 + (t - 1) * lr_decay) * g / (xp.sqrt(v) + eps), SquaresState(v)
+    v = state.v + g * g
+    size = xp.sqrt(initial_accumulator_value + v)
+    return -lr / (1 + (t - 1) * lr_decay) * g / (size + eps), SquaresState(v)
 
 
 @dataclass(kw_only=True)
 class Adagrad(Policy):
     """Divides each gradient by the root of the sum of all its squares so far.
 
-        v ← v + g², from `initial_accumulator_value`
-        x ← x − lr/(1 + (t − 1)·lr_decay)·g/(√v + ε)
+        v ← v + g²
+        x ← x − lr/(1 + (t − 1)·lr_decay)·g/(√(initial_accumulator_value + v) + ε)
 
     Duchi, Hazan and Singer 2011; the same numbers as torch.
 

@@ -96,7 +96,7 @@ def yogi(
     """Return the step to add to `x`, and the next state. See `Yogi`."""
     xp = array_namespace(x)
     m = ema(state.m, g, beta1)
-    v = state.v + initial_accumulator_value * (t == 1)
+    v = xp.where(state.v == 0, initial_accumulator_value + state.v, state.v)  # a row may start late
     v = v - (1 - beta2) * xp.sign(v - g * g) * (g * g)
     return -lr * adam_direction(m, v, t, beta1, beta2, eps, eps_root), Moments(m, v)
 

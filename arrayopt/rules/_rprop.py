@@ -19,7 +19,7 @@ from .._ranges import (
 from .._typing import Array
 
 Etas = Annotated[tuple[float, float], Tuple((Interval(0, 1, "()"), Interval(1, math.inf, "()")))]
-Sizes = Annotated[tuple[float, float], Tuple((Interval(0, math.inf, "[)"),) * 2)]
+Sizes = Annotated[tuple[float, float], Tuple((Interval(0, math.inf, "()"),) * 2)]
 
 
 class RpropState(NamedTuple):
@@ -36,11 +36,11 @@ def rprop(
     """Return the step to add to `x`, and the next state. See `Rprop`."""
     xp = array_namespace(x)
     first_lr, ratio = follow_rate(state.first_lr, lr)
-    size = state.size if state.first_lr else xp.zeros_like(x) + first_lr
+    size = xp.where(state.size == 0, first_lr, state.size)  # a row may start late
     sign = xp.sign(g)
     turn = sign * state.sign
     size = xp.where(turn > 0, etas[1] * size, xp.where(turn < 0, etas[0] * size, size))
-    size = xp.clip(size, *step_sizes)
+    size = xp.clip(size, *step_sizes) if first_lr else size
     sign = xp.where(turn < 0, 0.0, sign)
     return -ratio * size * sign, RpropState(size, sign, first_lr)
 

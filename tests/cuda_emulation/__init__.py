@@ -23,7 +23,7 @@ def obstacle():
 
 
 def skip(reason):
-    (pytest.fail if os.environ.get("ARRAYOPT_REQUIRE_CUDA_TOOLS") else pytest.skip)(reason)
+    (pytest.fail if os.environ.get("ARRAYOPT_REQUIRE_TOOLS") else pytest.skip)(reason)
 
 
 @functools.cache

@@ -63,7 +63,9 @@ class CudaRunner(FusedRunner):
         capacity = next((size for size in CAPACITIES if len(table.addresses) <= size), 0)
         kernel, chunks = _kernel(cupy, step, capacity), self._chunks[0]
         blocks = max(1, len(chunks))
-        if step.sums and not step.per_array_sums:
+        if self.is_sparse:  # the chunks differ at every step, and blocks take them in turn
+            blocks = min(MOST_SUMMING_BLOCKS, self.store.leaves[self.rows[0][1]].shape[0] or 1)
+        elif step.sums and not step.per_array_sums:
             blocks = min(blocks, MOST_SUMMING_BLOCKS)
         with cupy.cuda.Device(device):
             kernel.compile()
@@ -87,6 +89,9 @@ class CudaRunner(FusedRunner):
 
         def launch(*arguments: Any) -> tuple[Any, ...]:
             _held = point_at_memory(arguments[len(numbers) :]) if fixed is None else fixed
+            if self.is_sparse:
+                selected = self._upload(self.selected_chunks())
+                packed["chunks"], packed["chunk_count"] = selected.data.ptr, len(selected)
             numbers[:] = arguments[: len(numbers)]
             addresses[:] = table.addresses if capacity else self._addresses_on_device()
             with cupy.cuda.Device(device):

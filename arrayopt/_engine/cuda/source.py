@@ -169,7 +169,8 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
             continue
         start = f"a.streams[{k}] + offset"
         if stream.kind == "column":
-            start = f"{addresses}[a.streams[{k}] + leaf] + first"
+            first = "chunk[5]" if stream.name == "g" else "first"
+            start = f"{addresses}[a.streams[{k}] + leaf] + {first}"
         stored = _c_type(stream.dtype)
         pointers.append(f"{stored}* p{k} = ({stored}*){start};")
         loads.append(f"Pack<{stored}> v{k}{'' if stream.written else f' = load(p{k} + i, count)'};")
@@ -186,7 +187,7 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
 
 extern "C" __global__ void {name}(const {name}_arguments a) {{{block(before, 1)}
     for (long long c = blockIdx.x; c < a.chunk_count; c += gridDim.x) {{
-        const long long* chunk = (const long long*)a.chunks + 5 * c;
+        const long long* chunk = (const long long*)a.chunks + 6 * c;
         const long long leaf = chunk[0], first = chunk[1], length = chunk[2], offset = chunk[3];\
 {block(pointers, 2)}
         for (long long i = threadIdx.x * LANES; i < length; i += THREADS * LANES) {{

@@ -36,6 +36,8 @@ def _kernel(step: Pass) -> NativeCode:
 
 
 class LlvmRunner(FusedRunner):
+    _selected: tuple[Any, Any] = (None, None)
+
     @functools.cached_property
     def _chunks(self) -> NDArray[np.int64]:
         return self.chunks(SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED)
@@ -65,7 +67,12 @@ class LlvmRunner(FusedRunner):
         for i, (_, address) in enumerate(slabs, len(columns)):
             streams[i] = address
         held = code, streams, arguments, chunks, partials, table.addresses, slabs
-        launch = _with_threads(launcher().bind(job, held), job, self.size)
+        launch = launcher().bind(job, held)
+        launch = (
+            self._on_selection(launch, job)
+            if self.is_sparse
+            else _with_threads(launch, job, self.size)
+        )
         if not is_fixed and len(columns) < len(streams):
             cells = memoryview(streams).cast("B").cast("q")[len(columns) :]
             launch = _finding_memory(launch, find_slabs, cells, step.argument_count)
@@ -73,10 +80,25 @@ class LlvmRunner(FusedRunner):
             launch = self._with_array_sums(launch, step, partials)
         return launch
 
+    def _on_selection(self, launch: Launch, job: Job) -> Launch:
+        def launch_on_selection(*numbers: float) -> tuple[Any, ...]:
+            if self._selected[0] is not self.selection:
+                self._selected = self.selection, self.selected_chunks()
+            chunks, address = self._selected[1], self.backend.address
+            partials = np.empty((len(chunks), job.sum_count))
+            job.chunks, job.chunk_count, job.partials = (
+                address(chunks),
+                len(chunks),
+                address(partials),
+            )
+            return launch(*numbers)
+
+        return launch_on_selection
+
     def _with_array_sums(self, launch: Launch, step: Pass, partials: NDArray[Any]) -> Launch:
         count, rows = len(step.sums), len(self.rows)
         whole = count - step.per_array_sums
-        bins = (self._chunks[:, 4:] + rows * np.arange(count)).ravel()
+        bins = (self._chunks[:, 4:5] + rows * np.arange(count)).ravel()
         terms, roots = partials.reshape(-1), np.empty(step.per_array_sums * rows, self.dtype)
         vectors = tuple(roots.reshape(-1, rows))
 

@@ -31,7 +31,7 @@ define internal void @run_chunk(ptr %job, i64 %turn, i64 %start, i64 %end) nounw
   %done = sub i64 %turn, %start
   %mirrored = sub i64 %last, %done
   %index = select i1 %backwards, i64 %mirrored, i64 %turn
-  %chunk = getelementptr [5 x i64], ptr %job.chunks, i64 %index
+  %chunk = getelementptr [6 x i64], ptr %job.chunks, i64 %index
   %row = mul i64 %index, %job.sum_count
   %sums = getelementptr double, ptr %job.partials, i64 %row
   call void %job.kernel(ptr %job.streams, ptr %job.arguments, ptr %chunk, ptr %sums)

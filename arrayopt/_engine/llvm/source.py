@@ -91,7 +91,7 @@ class _Kernel:
             lines.append(f"{name}.at = getelementptr {kind}, ptr {array}, i64 {index}")
             lines.append(f"{name} = load {kind}, ptr {name}.at")
 
-        for k, name in enumerate(("%leaf", "%first", "%length", "%offset", "%row")):
+        for k, name in enumerate(("%leaf", "%first", "%length", "%offset", "%row", "%g.first")):
             load(name, "i64", "%chunk", k)
         for k, stream in enumerate(self.step.streams):
             load(f"%stream{k}", "ptr", "%streams", k)
@@ -103,7 +103,8 @@ class _Kernel:
                 lines.append(f"%p{k} = getelementptr {element}, ptr %stream{k}, i64 %offset")
             else:
                 load(f"%array{k}", "ptr", f"%stream{k}", "%leaf")
-                lines.append(f"%p{k} = getelementptr {element}, ptr %array{k}, i64 %first")
+                first = "%g.first" if stream.name == "g" else "%first"
+                lines.append(f"%p{k} = getelementptr {element}, ptr %array{k}, i64 {first}")
         narrow = "bitcast" if scalar == "double" else "fptrunc"
         for k in range(self.step.argument_count):
             load(f"%given{k}", "double", "%arguments", k)
