@@ -1,5 +1,6 @@
 """The dtypes that parameters may have, by name, and what each is computed in."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,14 @@ PARAMETER_DTYPES = (*REAL_DTYPES, *PARTS)
 
 def dtype_name(array: Any) -> str:
     dtype = array.dtype
+    if isinstance(dtype, np.dtype):
+        return _numpy_name(dtype)
     return getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
+
+
+@functools.lru_cache(maxsize=64)
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which takes microseconds
 
 
 def part_dtype(dtype: str) -> str:

@@ -66,7 +66,9 @@ class Operands:
                 _rows.compact(self.library, leaf, given[count + i])  # raises, where load would not
                 self.leaves[i], readers[count + i] = leaf._replace(order="C"), _ignore
                 self._sparse.append(i)
-        arrays = [None if a is None else read(a) for read, a in zip(readers, given, strict=True)]
+        arrays: list[Any] = [
+            None if a is None else read(a) for read, a in zip(readers, given, strict=True)
+        ]
         for leaf, value, g in zip(self.leaves, given[count:], arrays[count:], strict=False):
             if g is not None:
                 _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), value, g)
@@ -86,8 +88,15 @@ class Operands:
             for i, layout in self._layouts.items()
             if not frozen[i % count] and not self.backend.can_run_on(arrays[i], layout)
         }
+        self._staged_places = np.array(list(self._staged), np.intp)
+        self._staged_addresses = np.array(list(map(self.library.address, self._staged.values())))
+        self._staged_parameters = [i for i in self._staged if i < count]
+        self._copy_in = self.backend.copy_each
+        if any(arrays[i].itemsize > scratch.itemsize for i, scratch in self._staged.items()):
+            # The finite check reports a gradient that is too large.
+            self._copy_in = np.errstate(over="ignore")(self._copy_in)
         self._watch(arrays)
-        self.needs_finishing = mode is not Mode.STEP or any(i < count for i in self._staged)
+        self.needs_finishing = mode is not Mode.STEP or bool(self._staged_parameters)
 
     def _readers(self, frozen: Sequence[bool]) -> list[Callable[[Any], Array]]:
         """For each place in the list, the function that checks and converts what is given."""
@@ -167,10 +176,8 @@ class Operands:
         if verdict == MOVED:
             self._check_memory(arrays)
         if self._staged:
-            with np.errstate(over="ignore"):  # the finite check reports a gradient too large
-                for i, scratch in self._staged.items():
-                    self.backend.copy(scratch, arrays[i])
-                    self.table.addresses[i] = self.library.address(scratch)
+            self._copy_in(self._staged.values(), map(arrays.__getitem__, self._staged))
+            self.table.addresses[self._staged_places] = self._staged_addresses
         if compacted:
             self._select(arrays, compacted)
         return arrays
@@ -240,9 +247,9 @@ class Operands:
     def finish(self, params: Tree, arrays: list[Array], unmoved: Sequence[int]) -> Tree:
         """Deliver the results. The leaves in `unmoved` have none yet."""
         if self.mode is Mode.STEP:
-            for i in self._staged.keys() - set(unmoved):
-                if i < self._count:
-                    self.backend.copy(arrays[i], self._staged[i])
+            moved = self._staged_parameters
+            moved = sorted(set(moved) - set(unmoved)) if unmoved else moved
+            self.backend.copy_each(map(arrays.__getitem__, moved), map(self._staged.get, moved))
             return params
         results = arrays[self._out :]
         for i in unmoved:

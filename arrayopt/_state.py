@@ -233,12 +233,12 @@ class State:
 
     # As plain data, which is the form that `state_dict`, pickles and checkpoints share.
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self, copy: bool = True) -> dict[str, Any]:
         if RUN_KEY in self.records:
             raise ValueError(f"the path {RUN_KEY!r} is reserved; rename that leaf")
         find = self.array_finder()
         arrays = {
-            path: {name: to_numpy(array).copy(order="K") for name, array in find(path).items()}
+            path: {name: _on_host(array, copy) for name, array in find(path).items()}
             for path in self.records
         }
         run = {
@@ -255,7 +255,7 @@ class State:
         }
         return arrays | {RUN_KEY: run}
 
-    def __setstate__(self, saved: Mapping[str, Any]) -> None:
+    def __setstate__(self, saved: Mapping[str, Any], copy: bool = True) -> None:
         State.__init__(self)
         run = saved[RUN_KEY]
         self.t, self.skipped, self.held = run["t"], run["skipped"], run["held"]
@@ -264,9 +264,11 @@ class State:
         for path, entry in run["leaves"].items():
             shape = None if entry["shape"] is None else tuple(entry["shape"])
             self.records[path] = Record(shape, *(entry[name] for name in Record._fields[1:]))
-            self.loose[path] = {
-                name: np.array(to_numpy(saved[path][name]), order="K") for name in entry["fields"]
-            }
+            self.loose[path] = {name: _on_host(saved[path][name], copy) for name in entry["fields"]}
+
+
+def _on_host(array: Array, copy: bool) -> Array:
+    return np.array(to_numpy(array), copy=copy or None)
 
 
 def _plain(value: Any) -> Any:

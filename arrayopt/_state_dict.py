@@ -12,11 +12,13 @@ from ._settings import Group, Settings
 from ._state import RUN_KEY, Record, State, scalars_of
 
 
-def checked_state(saved: Mapping[str, Any], settings: Settings, current: State) -> State:
+def checked_state(
+    saved: Mapping[str, Any], settings: Settings, current: State, copy: bool = True
+) -> State:
     """A new state from `saved`, if it suits the policy and any model that `current` has seen."""
     state = State()
     try:
-        state.__setstate__(saved)
+        state.__setstate__(saved, copy)
         _check_counts(state)
         for path, record in state.records.items():
             group = settings.groups[settings.group_of(path)]

@@ -16,6 +16,7 @@ SECTIONS = [
     "estimators",
     "sparse",
     "startup",
+    "endurance",
 ]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,11 +1,13 @@
-"""Microseconds for an Adam step through each way in, on odd shapes. The last two rows are the
-peers of `update`: they too leave their arguments unchanged."""
+"""Microseconds for an Adam step through each way in, on odd shapes. Saving and loading use memory,
+not a disk. The last rows are the peers, on dense float32."""
 
+import io
 import itertools
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 import arrayopt as ao
 
@@ -47,7 +49,11 @@ def contenders(shapes: Shapes) -> dict[str, Step]:
 
     gs, wide_gs = random_arrays(shapes, 1), random_arrays(shapes, 1, np.float64)
     alternating, fresh = itertools.cycle([gs, random_arrays(shapes, 2)]), ao.Optimizer(ao.Adam())
-    xs = params()
+    xs, tensors = params(), peers.tensors(params(), gs)
+    theirs = torch.optim.Adam(tensors, fused=True)
+    fresh.step(xs, gs), theirs.step()
+    ao.save(saved := io.BytesIO(), fresh, xs)
+    torch.save([theirs.state_dict(), tensors], saved_by_torch := io.BytesIO())
     return {
         "step": stepping(params(), gs),
         "other gradient arrays each time": lambda: fresh.step(xs, next(alternating)),
@@ -62,8 +68,14 @@ def contenders(shapes: Shapes) -> dict[str, Step]:
         "complex64": stepping(params(np.complex64), [g.astype(np.complex64) for g in gs]),
         "float64 gradients": stepping(params(), wide_gs),
         "Padam(partial=0.3)": stepping(params(), gs, ao.Padam(partial=0.3)),
+        "groups": stepping(params(), gs, ao.Adam(groups={"*0": {"lr": 1e-4}})),
         "compute_step": partial(ao.Optimizer(ao.Adam()).compute_step, params(), gs),
         "update": updating(params(), gs),
+        "save": lambda: ao.save(io.BytesIO(), fresh, xs),
+        "load": lambda: ao.load(saved),
+        "torch.save": lambda: torch.save([theirs.state_dict(), tensors], io.BytesIO()),
+        "torch.load": lambda: torch.load(io.BytesIO(saved_by_torch.getvalue())),
+        "torch fused": theirs.step,
         "NumPy by hand": by_hand.stepper(np, "Adam", params(), gs),
         **({"optax, no donation": peers.jax_jit("Adam", xs, gs, False)} if len(gs) < 500 else {}),
     }

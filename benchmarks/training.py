@@ -1,11 +1,13 @@
 """Microseconds for a whole iteration of a NumPy MLP with Adam, where the step's threads compete
-with those of BLAS."""
+with those of BLAS; and milliseconds for two joblib workers to run 1,000 such iterations each."""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import joblib
 import numpy as np
 
 import arrayopt as ao
@@ -37,6 +39,13 @@ def pasted_adam() -> Callable[[Weights, Weights], None]:
     return step
 
 
+def in_a_worker(threads: str) -> None:
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS=threads):
+        run = iteration(32, 256, ao.Optimizer(ao.Adam()).step)
+    for _ in range(1000):
+        run()
+
+
 def main() -> None:
     print_header("batch", "hidden units", "arrayopt", "arrayopt on one thread", "NumPy by hand")
     for batch, hidden in ((32, 256), (200, 256), (200, 1024)):
@@ -45,3 +54,9 @@ def main() -> None:
             steps["one"] = iteration(batch, hidden, ao.Optimizer(ao.Adam()).step)
         steps["by hand"] = iteration(batch, hidden, pasted_adam())
         print_row(batch, hidden, *race(steps, rounds=15).values())
+
+    print()
+    print_header("joblib, two threads a worker", "one, which is joblib's default here")
+    with joblib.Parallel(n_jobs=2) as workers:
+        times = race({n: partial(workers, [joblib.delayed(in_a_worker)(n)] * 2) for n in "21"})
+    print_row(*(time / 1e3 for time in times.values()))

@@ -4,6 +4,8 @@ from typing import Any
 
 from .._optimizer import Optimizer
 from .._policy import Policy
+from .._settings import settings_of
+from .._state_dict import checked_state
 from .._typing import Tree
 from . import archive
 from .values import Decoder, Encoder, UserCodeError
@@ -19,13 +21,13 @@ def save(file: archive.File, opt: Optimizer, params: Tree = None) -> None:
     """
     if not isinstance(opt, Optimizer):
         raise TypeError(f"expected an Optimizer to save, got a {type(opt).__name__}")
-    encoder, saved = Encoder(), opt.__getstate__()
+    encoder = Encoder()
     header = {
         "format": FORMAT,
         "version": VERSION,
-        "policy": encoder.encode(saved["policy"], "policy", allow_code=True),
-        "backend": saved["backend"],
-        "state": encoder.encode(saved["state"], "state"),
+        "policy": encoder.encode(opt.policy, "policy", allow_code=True),
+        "backend": opt._backend,
+        "state": encoder.encode(opt._state.__getstate__(copy=False), "state"),
         "params": encoder.encode(params, "params"),
     }
     archive.write(file, header, encoder.arrays)
@@ -60,5 +62,5 @@ def load(
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise ValueError(f"{name} is damaged: {error!r}") from None
     opt = Optimizer(chosen, backend=backend, comm=comm, parallel=parallel)
-    opt.load_state_dict(state)
+    opt._state = checked_state(state, settings_of(opt.policy), opt._state, copy=False)
     return opt, params

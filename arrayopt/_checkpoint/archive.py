@@ -1,6 +1,5 @@
 """The `.npz` file: written atomically, and read without trusting what it claims."""
 
-import io
 import json
 import math
 import os
@@ -18,6 +17,8 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
 
 _HEADER = "header"
+_BEST_DEFLATION = 1032
+_PIECE = 1 << 18
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError),
     *(ValueError, TypeError, SyntaxError, TokenError, OverflowError),
@@ -66,24 +67,31 @@ def _read(stream: IO[bytes], name: str) -> tuple[Any, Arrays]:
             if sum(member.compress_size for member in members.infolist()) > size:
                 raise ValueError("it claims more data than it holds")
             arrays = {
-                member.removesuffix(".npy"): _array(member, members.read(member))
-                for member in members.namelist()
+                member.filename.removesuffix(".npy"): _array(members, member)
+                for member in members.infolist()
             }
         return json.loads(arrays.pop(_HEADER).tobytes()), arrays
     except _DAMAGE as error:
         raise ValueError(f"{name} is damaged, or is not an arrayopt checkpoint: {error}") from None
 
 
-def _array(member: str, data: bytes) -> np.ndarray[Any, Any]:
+def _array(members: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray[Any, Any]:
     """NumPy allocates what a header claims before it reads, so check the claim first."""
-    stream = io.BytesIO(data)
-    if np.lib.format.read_magic(stream) != (1, 0):
-        raise ValueError(f"{member} has an unknown version")
-    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-    if dtype.kind not in "biufc":
-        raise ValueError(f"{member} does not hold numbers")
-    claimed, held = math.prod(shape) * dtype.itemsize, len(data) - stream.tell()
-    if claimed != held:
-        raise ValueError(f"{member} claims {claimed} bytes of data, but holds {held}")
-    stream.seek(0)
-    return np.lib.format.read_array(stream, allow_pickle=False)
+    name, stored = member.filename, member.compress_type == zipfile.ZIP_STORED
+    if member.file_size > member.compress_size * (1 if stored else _BEST_DEFLATION):
+        raise ValueError(f"{name} claims more data than it holds")
+    with members.open(member) as stream:
+        if np.lib.format.read_magic(stream) != (1, 0):
+            raise ValueError(f"{name} has an unknown version")
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        if dtype.kind not in "biufc":
+            raise ValueError(f"{name} does not hold numbers")
+        claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
+        if claimed != held:
+            raise ValueError(f"{name} claims {claimed} bytes of data, but holds {held}")
+        data = np.empty(held, np.uint8)
+        for start in range(0, held, _PIECE):  # a short read does not fit, and so raises
+            data.data[start : start + _PIECE] = stream.read(_PIECE)
+        if stream.read(1):  # reaching the end is what tests the checksum
+            raise ValueError(f"{name} holds more than it claims")
+    return data.view(dtype).reshape(shape, order="F" if fortran else "C")

@@ -13,6 +13,7 @@ from .._libraries import library_of, to_numpy
 from .._ranges import is_array
 from .archive import Arrays
 
+_PLAIN = {type(None), bool, int, float, str}
 BUILT_IN = {
     name: kind
     for module in (rules, schedules)
@@ -34,9 +35,11 @@ class Encoder:
 
     def encode(self, value: Any, where: str, allow_code: bool = False) -> Any:
         def inner(entry: Any, key: Any) -> Any:
+            if type(entry) in _PLAIN:
+                return entry
             return self.encode(entry, f"{where}[{key!r}]", allow_code)
 
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in _PLAIN:
             return value
         if isinstance(value, np.str_):
             return str(value)

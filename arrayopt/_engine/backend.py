@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Literal, NamedTuple, Self
@@ -206,4 +206,8 @@ class Backend(ABC):
         """A copy that a pass can use."""
 
     def copy(self, target: Array, source: Array) -> None:
-        target[...] = source
+        self.copy_each([target], [source])
+
+    def copy_each(self, targets: Iterable[Array], sources: Iterable[Array]) -> None:
+        for target, source in zip(targets, sources):  # noqa: B905
+            target[...] = source

@@ -54,9 +54,7 @@ OPERATIONS = {
     "minimum": _extremum("minimum", "olt", "<"),
     "zeros_like": Operation("f", "f", "zeros_like", "{r} = freeze {F} zeroinitializer", "0"),
     # The exponent is in (0, 1).
-    "root": Operation(
-        "ff", "f", "pow", "{r} = call {F} @root({F} {0}, {F} {1})", "pow{f}({0}, {1})"
-    ),
+    "root": Operation("ff", "f", "pow", "see llvm/root.py", "pow{f}({0}, {1})"),
     "round_to_float16": _rounding("float16"),
     "round_to_bfloat16": _rounding("bfloat16"),
     "less": _infix("ff", "b", "less", "fcmp olt", "<"),

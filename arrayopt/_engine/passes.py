@@ -42,9 +42,6 @@ class Pass:
     """How many of the last sums are taken for each array. A launch gives their square roots."""
     stores: tuple[tuple[Stream, int], ...] = ()
 
-    def uses(self, operation: str) -> bool:
-        return any(step.operation == operation for step in self.instructions)
-
     @cached_property
     def streams(self) -> tuple[Stream, ...]:
         """In the order of their kinds, and within each, what is read before what is written."""

@@ -1,7 +1,7 @@
 """Launches passes on CuPy arrays, on their own device and its current stream."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,6 +152,7 @@ class CudaBackend(FusedBackend):
     def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
         return lambda: list(map(self.empty, leaves))
 
-    def copy(self, target: Array, source: Array) -> None:
-        with self.library.on(self.library.device(target)):
-            target[...] = source
+    def copy_each(self, targets: Iterable[Array], sources: Iterable[Array]) -> None:
+        for target, given in zip(targets, sources, strict=True):
+            with self.library.on(self.library.device(target)):
+                target[...] = given

@@ -18,7 +18,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-comp
 
 
 @functools.cache
-def _host() -> functools.partial[Any]:
+def _host() -> "functools.partial[Any]":
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return functools.partial(

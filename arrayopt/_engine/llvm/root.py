@@ -1,13 +1,14 @@
 """x to a power between 0 and 1, on whole vectors. LLVM's own `pow` goes lane by lane."""
 
 import math
+import re
 
 import numpy as np
 
 from .vectors import Vectors
 
 
-def root_function(vectors: Vectors) -> str:
+def root_lines(vectors: Vectors, name: str, x: str, p: str) -> list[str]:
     """With x = m·2ᵉ, the result is 2^(pe + p·log₂m), good to a few units in the last place."""
     spellings, number, integer = vectors.spellings(), vectors.constant, vectors.integer
     F, B, I, f = (spellings[key] for key in "FBIf")  # noqa: E741
@@ -33,8 +34,7 @@ def root_function(vectors: Vectors) -> str:
             value = target
         return "\n  ".join(lines)
 
-    return f"""
-define internal {F} @root({F} %x, {F} %p) nounwind {{
+    text = f"""
   ; Split x into m in [sqrt(1/2), sqrt(2)) and e, lifting subnormal numbers first.
   %subnormal = fcmp olt {F} %x, {number(float(info.smallest_normal))}
   %lift = select {B} %subnormal, {F} {number(2.0**64)}, {F} {number(1)}
@@ -93,7 +93,7 @@ define internal {F} @root({F} %x, {F} %p) nounwind {{
   %ordinary = and {B} %positive, %finite
   %negative = fcmp olt {F} %x, zeroinitializer
   %special = select {B} %negative, {F} {number(math.nan)}, {F} %x
-  %result = select {B} %ordinary, {F} %scaled, {F} %special
-  ret {F} %result
-}}
-declare {F} @llvm.fmuladd.{f}({F}, {F}, {F})"""
+  %result = select {B} %ordinary, {F} %scaled, {F} %special"""
+    given = {"%x": x, "%p": p, "%result": name}
+    text = re.sub(r"%[\w.]+", lambda found: given.get(found[0], f"{name}.{found[0][1:]}"), text)
+    return [line.strip() for line in text.splitlines() if line]

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from ..operations import OPERATIONS
 from ..passes import Pass
-from .root import root_function
+from .root import root_lines
 from .storage import Storage
 from .vectors import Vectors
 
@@ -21,11 +21,10 @@ def module(passes: Mapping[str, Pass], heading: str = "") -> str:
     [vectors] = {Vectors(step.dtype) for step in passes.values()}
     parts = [textwrap.indent(heading, "; ")]
     parts += [_Kernel(step, vectors).source(name) for name, step in passes.items()]
-    if any(step.uses("root") for step in passes.values()):
-        parts.append(root_function(vectors))
     declarations = """
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare {F} @llvm.fabs.{f}({F})
+declare {F} @llvm.fmuladd.{f}({F}, {F}, {F})
 declare {F} @llvm.sqrt.{f}({F})
 """
     stored = {stream.dtype for step in passes.values() for stream in step.streams}
@@ -132,6 +131,8 @@ class _Kernel:
                 value = f"%vector{step.streams.index(detail)}"
             elif operation == "load":
                 lines += self.storage[detail].load(value, at[detail], mask)
+            elif operation == "root":
+                lines += root_lines(vectors, value, *(values[j] for j in operands))
             elif operation.startswith("round_to_"):
                 lines += Storage(OPERATIONS[operation].llvm, vectors).round(
                     value, values[operands[0]]
