@@ -153,6 +153,12 @@ class Bounds(Range):
     def read(self, name: str, value: Any) -> Any:
         if not isinstance(value, list | tuple) or len(value) != 2:
             raise TypeError(self.refusal(name, value))
+        are_pairs = all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in value)
+        if are_pairs and (isinstance(value, list) or isinstance(value[0], tuple)):
+            raise ValueError(
+                f"{name}={value!r} could be a pair for each element, as in SciPy, or (low, high); "
+                "pass (low, high) as two arrays"
+            )
         low = -math.inf if value[0] is None else self.LOW.read(f"{name}[0]", value[0])
         high = math.inf if value[1] is None else self.HIGH.read(f"{name}[1]", value[1])
         if np.any(to_numpy(low) > to_numpy(high)):

@@ -78,13 +78,14 @@ class _Step:
         self.policy: Any = SimpleNamespace(**values)
         self.extents: dict[str, Extent] = {}
         self.looks = self.policy.nonfinite != "propagate"
+        trace.norm_overflow = SQUARE_OVERFLOWS if self.looks else None
         self.state: dict[str, Array] = {}
         self.stored_x = trace.load("x")
         self.xp = array_namespace(self.stored_x)
 
     def take(self) -> None:
         trace, policy = self.trace, self.policy
-        self._refuse_vanishing_guards()
+        self._refuse_what_the_dtype_cannot_hold()
         x = self._exact_x()
         form = self.recipe.form
         rule_decays = "weight_decay" in signature_of(form.policy_type).hyperparameters
@@ -117,8 +118,10 @@ class _Step:
         out = {"out": projected - self.stored_x} if self.recipe.gives_change else {}
         self.trace.finish(out, self.state, {}, ())
 
-    def _refuse_vanishing_guards(self) -> None:
+    def _refuse_what_the_dtype_cannot_hold(self) -> None:
         smallest, form = float(self.limits.smallest_normal), self.recipe.form
+        too_large = f"lr is too large for {self.limits.dtype}"
+        self.trace.require(self.policy.lr <= float(self.limits.max), too_large)
         for name, field in fields_of(form.policy_type).items():
             if getattr(field.range, "guards_division", False) and name in form.numbers:
                 reason = f"{name} rounds to zero in {self.limits.dtype}; use {smallest:.2g} or more"

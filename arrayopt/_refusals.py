@@ -43,6 +43,6 @@ def _cause(reason: str, library: Library, leaves: Sequence[Leaf], arrays: Sequen
         return "the accumulated gradient is not finite"
     size, name, dtype = max(largest, key=lambda found: found[0] / np.finfo(found[2]).max ** 0.5)
     return (
-        f"{name} reaches {size:.3g}, so the gradient's squared norm overflows {dtype}; "
+        f"{name} reaches {size:.3g}, so a squared norm overflows {dtype}; "
         "lower the rate, set clip_norm or rescale the loss"
     )

@@ -1,4 +1,4 @@
-"""Write rules.md from the policies, and draw the comparison in choosing.md."""
+"""Write rules.md from the policies, and draw the plots of choosing.md and performance.md."""
 
 import dataclasses
 import inspect
@@ -98,7 +98,27 @@ def draw_comparison(file, points=17):
     figure.savefig(file, dpi=100)
 
 
+def draw_speed(file):
+    """From the first table of performance.md."""
+    lines = (HERE / "performance.md").read_text(encoding="utf-8").partition("| rule | model")[2]
+    rows = [line.strip("| ").split(" | ") for line in lines.partition("\n\n")[0].splitlines()[2:]]
+    rules, models = (list(dict.fromkeys(row[i] for row in rows)) for i in (0, 1))
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for i, rule in enumerate(rules):
+        ratios = np.array([float(row[-1]) for row in rows if row[0] == rule])
+        axes.bar(np.arange(len(models)) + 0.2 * i - 0.3, ratios - 1, 0.2, bottom=1, label=rule)
+    axes.set(yscale="log", ylabel="times as fast as the fastest peer", xlabel="parameters")
+    axes.set_xticks(range(len(models)), models)
+    axes.set_yticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
+    axes.minorticks_off()
+    axes.axhline(1, color="black", linewidth=1)
+    axes.legend(frameon=False)
+    figure.savefig(file, dpi=100)
+
+
 if __name__ == "__main__":
     (HERE / "rules.md").write_text(rules_page(), encoding="utf-8")
+    draw_speed(HERE / "speed.png")
     with np.errstate(all="ignore"):
         draw_comparison(HERE / "comparison.png")

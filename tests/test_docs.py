@@ -39,12 +39,13 @@ def test_pages(page, tmp_path, monkeypatch):
     exec(compile(code, str(page), "exec"), {"__name__": "page"})
 
 
-def test_the_rules_page_is_current_and_the_comparison_draws(tmp_path):
+def test_the_rules_page_is_current_and_the_plots_draw(tmp_path):
     generate = runpy.run_path(str(ROOT / "docs/generate.py"))
     assert generate["rules_page"]() == (ROOT / "docs/rules.md").read_text(encoding="utf-8")
     with np.errstate(all="ignore"):
         generate["draw_comparison"](tmp_path / "comparison.png", points=2)
-    assert (tmp_path / "comparison.png").read_bytes().startswith(b"\x89PNG")
+    generate["draw_speed"](tmp_path / "speed.png")
+    assert [file.read_bytes()[1:4] for file in tmp_path.iterdir()] == [b"PNG"] * 2
 
 
 def accuracies(example, capsys):

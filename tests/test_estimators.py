@@ -88,7 +88,7 @@ def test_no_hidden_layer_is_a_linear_model():
     assert_close(ours.predict(X), LinearRegression().fit(X, y).predict(X), atol=1e-6)
     for labels in (y, y == 1):
         ours = MLPClassifier((), alpha=1, **settings).fit(X, labels)
-        theirs = LogisticRegression(C=1, tol=1e-10).fit(X, labels)
+        theirs = LogisticRegression(tol=1e-10).fit(X, labels)
         assert_close(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-5)
 
 

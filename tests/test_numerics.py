@@ -1,5 +1,7 @@
 """Values at the edges of floating point, worked out by hand."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,20 @@ def test_a_square_that_overflows_is_refused_unless_clipped(way, make, dtype, siz
         run.step(g)
     assert_same(run.params, x)
     assert -2 < way.start(make(clip_norm=1), x).step(g)["w"][1] < 0
+
+
+@every_policy
+def test_gradients_just_below_the_limit_never_spoil_the_state(way, make):
+    run = way.start(make(), np.zeros(2, "f4"))
+    for sign in [1] * 20 + [-1, 1] * 3:
+        with contextlib.suppress(ao.NonFiniteError):
+            run.step(np.array([1, sign * 1.5e19], "f4"))
+    assert all(np.isfinite(array).all() for array in (run.params, *run.state().values()))
+
+
+def test_a_rate_beyond_the_dtype_is_refused(way):
+    with pytest.raises(ValueError, match="lr is too large for float32"):
+        last(way, ao.SGD(lr=1e300), np.ones(2, "f4"), [0, 1])
 
 
 def test_decay_that_makes_the_square_overflow_is_refused(way):

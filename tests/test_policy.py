@@ -37,6 +37,7 @@ from .ways import FUSED
         (ao.SGD, "average", "ema", "'uniform'"),
         (ao.SGD, "bounds", (1, 0), "low ≤ high"),
         (ao.SGD, "bounds", (np.array([0, 2]), 1), "low ≤ high"),
+        (ao.SGD, "bounds", [(0, 1), (0, 1)], "as in SciPy"),
         (ao.SGD, "bounds", 1, "low, high"),
         (ao.SGD, "project", 1, "a function"),
         (ao.SGD, "groups", ["bias"], "a dict"),

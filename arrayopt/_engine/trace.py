@@ -1,5 +1,6 @@
 """Records one path through a step as a graph, and has its lines written as they are needed."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,8 @@ class Trace:
         name_of: Callable[[Any], str],
     ) -> None:
         self.dtype = shown_dtype
+        self.norm_overflow: str | None = None
+        """If set, the reason for refusing a step in which the norm of an array overflows."""
         self.sparse_rule: Any = None
         """Set, to whatever names the rule, when the step is for a few rows only."""
         self._columns, self._precision = columns, precision(columns["x"])
@@ -118,7 +121,10 @@ class Trace:
 
     def norm(self, element: Element) -> Element:
         self._need_whole_arrays()
-        return Element(self, self.graph.add("sum", PER_ARRAY, [self._spread(element * element)]))
+        squares = Element(self, self._spread(element * element))
+        if self.norm_overflow:
+            self.require(self.local_sum(squares) < math.inf, self.norm_overflow)
+        return Element(self, self.graph.add("sum", PER_ARRAY, [squares.node]))
 
     def root_of_size(self) -> Element:
         return Element(self, self._line(PER_ARRAY, "runner.roots_of_sizes"))

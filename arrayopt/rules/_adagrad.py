@@ -9,7 +9,7 @@ from .._math import ema, update_rule
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Fraction, NonNegative, Rate
 from .._typing import Array
-from ._moments import adam_direction, moments
+from ._moments import adam_direction, moments, saturated
 
 
 class SquaresState(NamedTuple):
@@ -23,7 +23,7 @@ def adagrad(
 ) -> tuple[Array, SquaresState]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `Adagrad`."""
     xp = array_namespace(x)
-    v = state.v + g * g
+    v = saturated(state.v + g * g)
     size = xp.sqrt(initial_accumulator_value + v)
     return -lr / (1 + (t - 1) * lr_decay) * g / (size + eps), SquaresState(v)
 
@@ -56,7 +56,7 @@ def adasqrt(
     *, lr: float, eps: float,
 ) -> tuple[Array, SquaresState]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `AdaSqrt`."""
-    v = state.v + g * g
+    v = saturated(state.v + g * g)
     return -lr * t**0.5 * g / (v + eps), SquaresState(v)
 
 

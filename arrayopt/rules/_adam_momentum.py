@@ -9,7 +9,7 @@ from .._math import ema, update_rule
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Fraction, NonNegative, Rate
 from .._typing import Array
-from ._moments import Moments, adam_direction, moments, root_mean_square
+from ._moments import Moments, adam_direction, moments, root_mean_square, saturated
 
 
 @update_rule
@@ -105,7 +105,7 @@ def adan(
     change = (t > 1) * (g - state.previous)
     ahead = g + beta2 * change
     m, u = ema(state.m, g, beta1), ema(state.u, change, beta2)
-    v = ema(state.v, ahead * ahead, beta3)
+    v = saturated(ema(state.v, ahead * ahead, beta3))
     push = 1 / (1 - beta1**t) * m + beta2 / (1 - beta2**t) * u
     direction = push / (root_mean_square(v, t, beta3, eps_root) + eps) + weight_decay * x
     return -lr / (1 + lr * weight_decay) * direction, AdanState(m, u, v, xp.asarray(g, copy=True))

@@ -8,7 +8,7 @@ from .._math import ema, update_rule
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, NonNegative, Rate
 from .._typing import Array
-from ._moments import Moments, adam_direction, moments
+from ._moments import Moments, adam_direction, moments, saturated
 
 
 @update_rule
@@ -56,7 +56,7 @@ def adabelief(
 ) -> tuple[Array, Moments]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `AdaBelief`."""
     m = ema(state.m, g, beta1)
-    v = ema(state.v, (g - m) * (g - m), beta2) + eps_root
+    v = saturated(ema(state.v, (g - m) * (g - m), beta2) + eps_root)
     ahead = ema((1 - beta1**t) / (1 - beta1 ** (t + 1)) * m, g, beta1) if nesterov else m
     return -lr * adam_direction(ahead, v, t, beta1, beta2, eps), Moments(m, v)
 

@@ -18,6 +18,13 @@ def moments(state: Any, g: Array, beta1: float, beta2: float) -> Moments:
     return Moments(ema(state.m, g, beta1), ema(state.v, g * g, beta2))
 
 
+def saturated(v: Array) -> Array:
+    """For a v that can outgrow g²: at infinity it would freeze its element for good."""
+    xp = array_namespace(v)
+    largest = float(xp.finfo(v.dtype).max)
+    return xp.where(v > largest, largest, v)
+
+
 def root_mean_square(v: Array, t: int, beta2: float, eps_root: float = 0) -> Array:
     """√(v̂ + eps_root)."""
     xp, correction = array_namespace(v), 1 - beta2**t

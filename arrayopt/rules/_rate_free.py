@@ -9,7 +9,7 @@ from .._math import StartsAtX, scalar_function, totals, update_rule
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Interval, Positive, Rate
 from .._typing import Array, Schedule
-from ._moments import moments
+from ._moments import moments, saturated
 
 _larger = scalar_function(max)  # one call, where max itself would record two branches
 
@@ -122,6 +122,7 @@ def prodigy(
     d = _larger(state.distance, d0)
     rate = lr * d * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
     m, v = moments(state, d * g, beta1, beta2)
+    v = saturated(v)
     s = beta3 * state.s + d * (d if safeguard_warmup else rate) * g
     gain, s_size = totals(g * (state.x0 - x), xp.abs(s))
     progress = beta3 * state.progress + d * rate * gain

@@ -1,0 +1,28 @@
+site_name: arrayopt
+theme: readthedocs
+exclude_docs: /generate.py
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            heading_level: 3
+nav:
+  - index.md
+  - choosing.md
+  - options.md
+  - checkpoints.md
+  - minimize.md
+  - scikit-learn.md
+  - gpu.md
+  - beyond-dense.md
+  - writing-a-rule.md
+  - migration.md
+  - rules.md
+  - reference.md
+  - performance.md
+  - architecture.md
+  - changelog.md
