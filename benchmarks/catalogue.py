@@ -22,8 +22,9 @@ MODELS: dict[str, Shapes] = {
 SETTINGS: dict[str, dict[str, Any]] = {
     "DemonSGD": {"total_steps": 10**9},
     "DemonAdam": {"total_steps": 10**9},
-    # On a constant gradient these would raise their rate until it overflowed.
+    # On a constant gradient these would grow until they overflowed.
     "DoG": {"lr": 1e-6},
+    "LARS": {"trust_coefficient": 1e-9},
     "Prodigy": {"d_coef": 1e-9},
     "Lookahead": {"policy": ao.Adam()},
 }
