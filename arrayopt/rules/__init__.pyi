@@ -1,0 +1,121 @@
+from ._adabound import AdaBound, AMSBound, adabound, amsbound
+from ._adadelta import Adadelta, adadelta
+from ._adagrad import (
+    FTML,
+    SMORMS3,
+    Adagrad,
+    AdaSqrt,
+    RMSprop,
+    adagrad,
+    adasqrt,
+    ftml,
+    rmsprop,
+    smorms3,
+)
+from ._adam import Adam, AdamW, adam, adamw
+from ._adam_momentum import (
+    Adan,
+    AdEMAMix,
+    OptimisticAdam,
+    QHAdam,
+    adan,
+    ademamix,
+    optimistic_adam,
+    qhadam,
+)
+from ._adam_scale import AdaBelief, RAdam, Yogi, adabelief, radam, yogi
+from ._averaging import Lookahead, ScheduleFreeAdamW, lookahead, schedule_free_adamw
+from ._demon import DemonAdam, DemonSGD, demon_adam, demon_sgd
+from ._layerwise import LAMB, LARS, NovoGrad, lamb, lars, novograd
+from ._matrix import Adafactor, Muon, adafactor, muon
+from ._nadam import Adamax, NAdam, NadaMax, adamax, nadam, nadamax
+from ._padam import Padam, padam
+from ._rate_free import DoG, Prodigy, WNGrad, dog, prodigy, wngrad
+from ._rprop import Rprop, rprop
+from ._rumale_yellowfin import RumaleYellowFin, rumale_yellowfin
+from ._sgd import QHSGD, SGD, Lion, lion, qhsgd, sgd
+from ._swats import SWATS, swats
+from ._yellowfin import YellowFin, yellowfin
+
+__all__ = [
+    "FTML",
+    "LAMB",
+    "LARS",
+    "QHSGD",
+    "SGD",
+    "SMORMS3",
+    "SWATS",
+    "AMSBound",
+    "AdEMAMix",
+    "AdaBelief",
+    "AdaBound",
+    "AdaSqrt",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Adan",
+    "DemonAdam",
+    "DemonSGD",
+    "DoG",
+    "Lion",
+    "Lookahead",
+    "Muon",
+    "NAdam",
+    "NadaMax",
+    "NovoGrad",
+    "OptimisticAdam",
+    "Padam",
+    "Prodigy",
+    "QHAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "RumaleYellowFin",
+    "ScheduleFreeAdamW",
+    "WNGrad",
+    "YellowFin",
+    "Yogi",
+    "adabelief",
+    "adabound",
+    "adadelta",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "adan",
+    "adasqrt",
+    "ademamix",
+    "amsbound",
+    "demon_adam",
+    "demon_sgd",
+    "dog",
+    "ftml",
+    "lamb",
+    "lars",
+    "lion",
+    "lookahead",
+    "muon",
+    "nadam",
+    "nadamax",
+    "novograd",
+    "optimistic_adam",
+    "padam",
+    "prodigy",
+    "qhadam",
+    "qhsgd",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "rumale_yellowfin",
+    "schedule_free_adamw",
+    "sgd",
+    "smorms3",
+    "swats",
+    "wngrad",
+    "yellowfin",
+    "yogi",
+]
