@@ -201,16 +201,21 @@ class Plan:
                     return [
                         run(runner, numbers[group], t - lag, scalars[key], held, t - average_lag)
                     ]
-                runs, tuners, drive = [], [], run_together
-                for program, runner, group, key, lag, average_lag, _, _, tuner in self._cohorts:
-                    values = numbers[group], t - lag, scalars[key], held, t - average_lag
-                    runs.append(program.together(runner, *values))
-                    tuners.append(tuner)
-                    drive = _quiet(run_together) if program.computes_on_arrays else drive
-                return drive(runs, tuners)
+                return self._prepare_together(numbers, t, scalars, held, None)
             except Unexplored as branch:
                 explore = branch.explore
             explore()  # out here, so that an error in a rule has a plain traceback
+
+    def _prepare_together(
+        self, numbers: Any, t: int, scalars: dict[str, Any], held: int, ranks: Any
+    ) -> list[Prepared]:
+        runs, tuners, drive = [], [], run_together
+        for program, runner, group, key, lag, average_lag, _, _, tuner in self._cohorts:
+            values = numbers[group], t - lag, scalars[key], held, t - average_lag
+            runs.append(program.together(runner, *values))
+            tuners.append(tuner)
+            drive = _quiet(run_together) if program.computes_on_arrays else drive
+        return drive(runs, tuners, ranks)
 
     def _prepare_with_ranks(
         self, numbers: Any, t: int, scalars: dict[str, Any], held: int
@@ -220,20 +225,9 @@ class Plan:
         signature = t, held, numbers, self._signature, cohorts, [key[2] for key in self.key]
         while True:
             ranks.begin(signature)
-            runs = [
-                c.program.together(
-                    c.runner,
-                    numbers[c.group],
-                    t - c.lag,
-                    scalars[c.scalars],
-                    held,
-                    t - c.average_lag,
-                )
-                for c in self._cohorts
-            ]
             try:
-                tuners = [cohort.tuner for cohort in self._cohorts]
-                writes = _quiet(run_together)(runs, tuners, ranks if ranks.is_sharded else None)
+                pieces = ranks if ranks.is_sharded else None
+                writes = self._prepare_together(numbers, t, scalars, held, pieces)
                 break
             except Unexplored as branch:
                 branch.explore()

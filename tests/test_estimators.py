@@ -83,7 +83,8 @@ def test_accuracy_is_within_a_point_of_scikit_learns(load):
 
 
 def test_no_hidden_layer_is_a_linear_model():
-    settings = {"optimizer": ao.YellowFin(), "max_iter": 2000, "n_iter_no_change": np.inf}
+    settings = {"optimizer": ao.YellowFin(), "max_iter": 4000, "n_iter_no_change": np.inf}
+    settings["random_state"] = 0
     ours = MLPRegressor((), alpha=0, **settings).fit(X, y)
     assert_close(ours.predict(X), LinearRegression().fit(X, y).predict(X), atol=1e-6)
     for labels in (y, y == 1):

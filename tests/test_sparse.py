@@ -1,8 +1,8 @@
 """Row-sparse gradients, and Dask."""
 
 import importlib
+import sys
 
-import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse
@@ -142,7 +142,10 @@ def test_adagrad_matches_torchs_sparse_adagrad():
 
 
 @pytest.mark.parametrize("policy", [ao.Adadelta(), ao.YellowFin(), ao.LAMB()], ids=repr)
-def test_dask_runs_through_update_with_a_graph_that_does_not_grow(policy):
+def test_dask_runs_through_update_with_a_graph_that_does_not_grow(policy, monkeypatch):
+    for name in ("cupy", "cupyx"):  # Dask would load the real one, where other tests emulate it
+        monkeypatch.setitem(sys.modules, name, None)
+    da = importlib.import_module("dask.array")
     x = da.from_array(np.arange(8.0), chunks=4)
     state, run, tasks = ao.init(policy, x), FUSED.start(policy, np.arange(8.0)), []
     for _ in range(6):
