@@ -143,9 +143,10 @@ def test_adagrad_matches_torchs_sparse_adagrad():
 
 @pytest.mark.parametrize("policy", [ao.Adadelta(), ao.YellowFin(), ao.LAMB()], ids=repr)
 def test_dask_runs_through_update_with_a_graph_that_does_not_grow(policy, monkeypatch):
-    for name in ("cupy", "cupyx"):  # Dask would load the real one, where other tests emulate it
-        monkeypatch.setitem(sys.modules, name, None)
-    da = importlib.import_module("dask.array")
+    with monkeypatch.context() as patch:
+        for name in ("cupy", "cupyx"):  # Dask would load the real one, which other tests emulate
+            patch.setitem(sys.modules, name, None)
+        da = importlib.import_module("dask.array")
     x = da.from_array(np.arange(8.0), chunks=4)
     state, run, tasks = ao.init(policy, x), FUSED.start(policy, np.arange(8.0)), []
     for _ in range(6):
