@@ -133,6 +133,10 @@ def unwrapped(policy: Policy) -> tuple[Policy, Wrapper | None]:
     return inner, policy
 
 
+def ascends(policy: Policy) -> bool:
+    return policy.maximize or (isinstance(policy, Wrapper) and policy.policy.maximize)
+
+
 class RuleSignature(NamedTuple):
     """What an update function takes."""
 

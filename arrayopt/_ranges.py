@@ -196,7 +196,9 @@ class Instance(Range):
         return self.description
 
 
-Rate: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "[)")]
+NOT_NEGATIVE = Interval(0, math.inf, "[)")
+
+Rate: TypeAlias = Annotated[float | Schedule, NOT_NEGATIVE]
 NonNegative: TypeAlias = Rate
 Exponent: TypeAlias = Annotated[float | Schedule, Interval(0, 0.5, "[]")]
 Positive: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "()")]

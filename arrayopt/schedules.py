@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ._fields import Checked
-from ._ranges import Count, Integers, Interval, Several
+from ._ranges import NOT_NEGATIVE, Count, Integers, Interval, Several
 from ._typing import Schedule
 
 __all__ = [
@@ -29,8 +29,7 @@ __all__ = [
     "Warmup",
 ]
 
-_NOT_NEGATIVE = Interval(0, math.inf, "[)")
-Value = Annotated[float, _NOT_NEGATIVE]
+Value = Annotated[float, NOT_NEGATIVE]
 Factor = Annotated[float, Interval(0, math.inf, "()")]
 
 
@@ -106,7 +105,7 @@ class Piecewise(Checked):
     """`values[0]` at first, and `values[i + 1]` once `boundaries[i]` steps are taken."""
 
     boundaries: Annotated[Sequence[int], Several(Integers(0))]
-    values: Annotated[Sequence[float], Several(_NOT_NEGATIVE)]
+    values: Annotated[Sequence[float], Several(NOT_NEGATIVE)]
 
     def check(self) -> None:
         if len(self.values) != len(self.boundaries) + 1:
@@ -202,7 +201,7 @@ class Warmup(Checked):
     `schedule` may be a number.
     """
 
-    schedule: Annotated[float | Schedule, _NOT_NEGATIVE]
+    schedule: Annotated[float | Schedule, NOT_NEGATIVE]
     steps: Annotated[int, Integers(0)]
     start: Value = 0.0
 

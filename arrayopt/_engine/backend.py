@@ -143,11 +143,11 @@ class Reader:
         addressed: Sequence[int],
         addresses: NDArray[np.int64],
     ) -> None:
-        self._library, self._addressed, self._addresses = library, list(addressed), addresses
+        self._library, self._addresses = library, addresses
         self._types = list(map(type, arrays))
         self._present = [array is not None for array in arrays]
         self._headers = self._headers_of(arrays)
-        self._mask = np.isin(np.arange(len(arrays)), self._addressed)
+        self._mask = np.isin(np.arange(len(arrays)), addressed)
         self._is_addressed = self._mask.tolist()
 
     def _headers_of(self, arrays: Sequence[Array]) -> list[Any]:
@@ -158,7 +158,7 @@ class Reader:
             return CHANGED
         found = list(map(self._library.address, compress(arrays, self._is_addressed)))
         self._addresses[self._mask] = found
-        return MOVED if self._addressed else SAME
+        return MOVED if found else SAME
 
     def approve(self, starts: list[int], ends: list[int]) -> None:
         """Note that the parameters last read are disjoint, and lie within these ranges."""

@@ -50,6 +50,11 @@ class Pass:
         return tuple(sorted(used, key=lambda stream: (_KINDS.index(stream.kind), stream.written)))
 
     @property
+    def whole_sums(self) -> int:
+        """How many of the first sums are taken over all arrays."""
+        return len(self.sums) - self.per_array_sums
+
+    @property
     def has_vectors(self) -> bool:
         return any(stream.kind == "vector" for stream in self.streams)
 

@@ -48,7 +48,7 @@ class PortableRunner(Runner):
 
     def bind(self, step: Pass) -> Launch:
         library, device = self.backend.library, self.like.device
-        wide, whole = library.widest_float(device), len(step.sums) - step.per_array_sums
+        wide, whole = library.widest_float(device), step.whole_sums
 
         @np.errstate(all="ignore")  # a warning turned into an error would leave half a step
         def launch(*arguments: Any) -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ class Runner(dict[Pass, Launch], ABC):
     def __missing__(self, wanted: Pass) -> Launch:
         self[wanted] = launch = self.bind(wanted)
         if self.ranks and wanted.per_array_sums:
-            whole = len(wanted.sums) - wanted.per_array_sums
+            whole = wanted.whole_sums
 
             def launch_on_pieces(*arguments: Any) -> tuple[Any, ...]:
                 sums = launch(*arguments)

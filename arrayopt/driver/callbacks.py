@@ -10,13 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._checkpoint import save
-from .._policy import Policy, Wrapper
-from .._ranges import Integers, Interval
+from .._policy import Policy, Wrapper, ascends
+from .._ranges import NOT_NEGATIVE, Integers, Interval
 from .._typing import Tree
 from .objective import as_loss, copy_of
 from .result import Run, Status
-
-_NOT_NEGATIVE = Interval(0, math.inf, "[)")
 
 
 class Plateau:
@@ -49,7 +47,7 @@ class _Monitor:
     ) -> None:
         if validation is not None and not callable(validation):
             raise TypeError(f"validation={validation!r} must be a function of the parameters")
-        self.validation, self.tol = validation, _NOT_NEGATIVE.read("tol", tol)
+        self.validation, self.tol = validation, NOT_NEGATIVE.read("tol", tol)
         self.patience = Integers(1).read("patience", patience)
         self.every = None if every is None else Integers(1).read("every", every)
         self._interrupted: Any = None
@@ -75,11 +73,7 @@ class _Monitor:
         if not run.is_at_multiple(self.every):
             return None
         mean, self._recent = sum(self._recent) / len(self._recent), []
-        return -mean if _ascends(run.optimizer.policy) else mean
-
-
-def _ascends(policy: Policy) -> bool:
-    return policy.maximize or (isinstance(policy, Wrapper) and policy.policy.maximize)
+        return -mean if ascends(run.optimizer.policy) else mean
 
 
 class EarlyStopping(_Monitor):
@@ -133,7 +127,7 @@ class ReduceOnPlateau(_Monitor):
     ) -> None:
         super().__init__(validation, patience, tol, every)
         self.factor = Interval(0, 1, "()").read("factor", factor)
-        self.min_lr = _NOT_NEGATIVE.read("min_lr", min_lr)
+        self.min_lr = NOT_NEGATIVE.read("min_lr", min_lr)
 
     def start(self, run: Run) -> None:
         super().start(run)
@@ -167,7 +161,7 @@ class TimeLimit:
     """Stop at the first step after `seconds`."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds = _NOT_NEGATIVE.read("seconds", seconds)
+        self.seconds = NOT_NEGATIVE.read("seconds", seconds)
 
     def start(self, run: Run) -> None:
         self._deadline = time.monotonic() + self.seconds

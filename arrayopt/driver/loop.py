@@ -12,7 +12,7 @@ from .._errors import NonFiniteError
 from .._leaves import Model
 from .._optimizer import Optimizer
 from .._policy import Policy
-from .._ranges import Integers, Interval
+from .._ranges import NOT_NEGATIVE, Integers
 from .._settings import settings_of
 from .._step import STEP, UPDATE, take_step
 from .._typing import Tree
@@ -78,7 +78,7 @@ def minimize(
         raise ValueError("x0 is not finite")
     loop = _Loop(run, objective(fun, jac, args), [ProgressBar()] * bool(progress) + chosen)
     if gtol is not None:
-        loop.stationarity = Stationarity(run.x, Interval(0, math.inf, "[)").read("gtol", gtol))
+        loop.stationarity = Stationarity(run.x, NOT_NEGATIVE.read("gtol", gtol))
     loop.may_take_no_step = batches is None
     return loop.result_of(_remaining(batches, maxiter, run))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._fields import own_copy
-from .._policy import Policy, Wrapper, unwrapped
+from .._policy import Policy, Wrapper, ascends
 from .._ranges import Integers, Interval
 from .._typing import Tree
 from ..rules import Adam
@@ -66,7 +66,7 @@ def find_lr(
         raise TypeError("find_lr needs the loss, so fun cannot be None")
     tested = own_copy(policy or Adam())
     tested.set_params(**{"policy__lr" if isinstance(tested, Wrapper) else "lr": rising})
-    sign, losses = -1 if unwrapped(tested)[0].maximize else 1, []
+    sign, losses = -1 if ascends(tested) else 1, []
 
     def has_blown_up(run: Run) -> bool:
         losses.append(sign * run.loss)

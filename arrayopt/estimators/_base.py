@@ -19,7 +19,7 @@ from .._fields import own_copy
 from .._libraries import NUMPY, Library, library_of, to_numpy
 from .._optimizer import Optimizer
 from .._policy import Policy, Wrapper, check_policy_argument, signature_of
-from .._ranges import Choice, Integers, Interval, Range, Several
+from .._ranges import NOT_NEGATIVE, Choice, Integers, Interval, Range, Several
 from .._typing import Array
 from ..driver.batches import minibatches, row_taker
 from ..driver.callbacks import Plateau
@@ -27,13 +27,13 @@ from ..driver.objective import copy_of, is_finite
 from ..rules import Adam
 from ._network import ACTIVATIONS, Network, initial_layers, output
 
-_FLAG, _NOT_NEGATIVE = Choice((False, True)), Interval(0, math.inf, "[)")
+_FLAG = Choice((False, True))
 _RANGES: dict[str, Range] = {
     "activation": Choice(tuple(ACTIVATIONS)),
-    "alpha": _NOT_NEGATIVE,
+    "alpha": NOT_NEGATIVE,
     "max_iter": Integers(1),
     "shuffle": _FLAG,
-    "tol": _NOT_NEGATIVE,
+    "tol": NOT_NEGATIVE,
     "warm_start": _FLAG,
     "early_stopping": _FLAG,
     "validation_fraction": Interval(0, 1, "()"),

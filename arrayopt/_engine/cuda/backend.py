@@ -78,7 +78,7 @@ class CudaRunner(FusedRunner):
         columns = [table.columns[s.name] for s in step.streams if s.kind == "column"]
         streams, numbers = packed["streams"][0], packed["numbers"][0, : step.argument_count]
         addresses = packed["addresses"].reshape(-1)[: len(table.addresses)]
-        find_slabs, whole = self.slab_finder(step), len(step.sums) - step.per_array_sums
+        find_slabs, whole = self.slab_finder(step), step.whole_sums
 
         def point_at_memory(vectors: Sequence[Array]) -> list[Slab]:
             slabs = find_slabs(vectors)

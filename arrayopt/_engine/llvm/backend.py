@@ -97,7 +97,7 @@ class LlvmRunner(FusedRunner):
 
     def _with_array_sums(self, launch: Launch, step: Pass, partials: NDArray[Any]) -> Launch:
         count, rows = len(step.sums), len(self.rows)
-        whole = count - step.per_array_sums
+        whole = step.whole_sums
         bins = (self._chunks[:, 4:5] + rows * np.arange(count)).ravel()
         terms, roots = partials.reshape(-1), np.empty(step.per_array_sums * rows, self.dtype)
         vectors = tuple(roots.reshape(-1, rows))
