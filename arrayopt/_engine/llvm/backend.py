@@ -21,8 +21,6 @@ from .vectors import VECTOR_BYTES
 
 SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED = 1 << 13, 1 << 17, 32
 """Long chunks stream better, short ones share out better. A change alters how sums round."""
-ELEMENTS_PER_THREAD = 4 * SHORTEST_CHUNK
-"""A thread is worth calling when it gets at least this many."""
 
 
 @cached
@@ -67,12 +65,10 @@ class LlvmRunner(FusedRunner):
         for i, (_, address) in enumerate(slabs, len(columns)):
             streams[i] = address
         held = code, streams, arguments, chunks, partials, table.addresses, slabs
-        launch = launcher().bind(job, held)
-        launch = (
-            self._on_selection(launch, job)
-            if self.is_sparse
-            else _with_threads(launch, job, self.size)
-        )
+        if self.is_sparse:
+            launch = self._on_selection(launcher().bind(job, held), job)
+        else:
+            launch = threads.shared_launcher(job, chunks[:, 2], held)
         if not is_fixed and len(columns) < len(streams):
             cells = memoryview(streams).cast("B").cast("q")[len(columns) :]
             launch = _finding_memory(launch, find_slabs, cells, step.argument_count)
@@ -120,20 +116,6 @@ def _finding_memory(
         return launch(*arguments[:numbers])
 
     return launch_on_current_memory
-
-
-def _with_threads(launch: Launch, job: Job, size: int) -> Launch:
-    useful = size // ELEMENTS_PER_THREAD
-    if useful < 2 or (count := min(useful, threads.available_threads())) < 2:
-        return launch
-    pool = threads.pool()
-    pool.enlist(job, count)
-
-    def launch_on_pool(*numbers: float) -> tuple[float, ...]:
-        pool.staff(count)  # a fork ends the workers
-        return launch(*numbers)
-
-    return launch_on_pool
 
 
 class LlvmBackend(FusedBackend):

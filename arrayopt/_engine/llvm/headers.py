@@ -152,7 +152,14 @@ note:
   {field_addresses(ArrayHeader, "array", "data")}
   %address = load i64, ptr %array.data.at
   %address.at = getelementptr i64, ptr %context.addresses, i64 %i
+  %noted = load i64, ptr %address.at
+  %is_noted = icmp eq i64 %address, %noted
+  br i1 %is_noted, label %placed, label %renote
+renote:
+  ; Only on a change, since a store takes the table out of the workers' caches.
   store i64 %address, ptr %address.at
+  br label %placed
+placed:
   switch i64 %want.role, label %same [i64 {PARAMETER}, label %stays i64 {GRADIENT}, label %apart]
 stays:
   %approved.at = getelementptr i64, ptr %context.approved, i64 %i

@@ -17,8 +17,9 @@ class Job(ctypes.Structure):
         ("sum_count", ctypes.c_int64),
         ("releases_gil", ctypes.c_int64),
         ("threads", ctypes.c_int64),
-        ("pool", ctypes.c_void_p),
-        ("share", ctypes.c_void_p),  # i1 (pool, job): run it on the pool, unless that is busy
+        ("shares", ctypes.c_void_p),  # the first chunk of each thread, and then the end
+        ("seats", ctypes.c_void_p),
+        ("share", ctypes.c_void_p),  # i1 (seats, job): run it on the pool, unless that is busy
     )
 
 
@@ -42,11 +43,11 @@ _SOURCE = f"""{RUN_CHUNK}
 
 define internal void @run(ptr %job) nounwind {{
 entry:
-  {fields(Job, "job", "chunk_count", "threads", "pool", "share")}
+  {fields(Job, "job", "chunk_count", "threads", "seats", "share")}
   %several = icmp sgt i64 %job.threads, 1
   br i1 %several, label %offer, label %test
 offer:
-  %shared = call i1 %job.share(ptr %job.pool, ptr %job)
+  %shared = call i1 %job.share(ptr %job.seats, ptr %job)
   br i1 %shared, label %done, label %test
 test:
   %i = phi i64 [0, %entry], [0, %offer], [%next, %loop]
