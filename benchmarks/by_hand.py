@@ -1,5 +1,6 @@
 """The rules as users paste them into their own code, for lists of arrays of any library."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,10 +18,11 @@ def adam(xp: Any, x: Any, g: Any, state: Any) -> Any:
     return x - 1e-3 * m / (xp.sqrt(v) + 1e-8), (m, v)
 
 
-def padam(xp: Any, x: Any, g: Any, state: Any) -> Any:
+def padam(xp: Any, x: Any, g: Any, state: Any, partial: float | None = None) -> Any:
     m, v = 0.9 * state[0] + 0.1 * g, 0.999 * state[1] + 0.001 * g * g
     v_max = xp.maximum(state[2], v)
-    return x - 1e-3 * m / xp.sqrt(xp.sqrt(v_max + 1e-8)), (m, v, v_max)
+    size = (v_max + 1e-8) ** partial if partial else xp.sqrt(xp.sqrt(v_max + 1e-8))
+    return x - 1e-3 * m / size, (m, v, v_max)
 
 
 def each_array(rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,6 +52,7 @@ FORMULAS = {
     "Padam": Formula(each_array(padam), 3),
     "YellowFin": Formula(rumale_yellowfin, 2),
     "Adam": Formula(each_array(adam), 2),
+    "Padam(partial=0.3)": Formula(each_array(functools.partial(padam, partial=0.3)), 3),
 }
 
 

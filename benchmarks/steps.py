@@ -16,7 +16,7 @@ PEERS = ("NumPy", *peers.FRAMEWORKS)
 
 def main() -> None:
     print_header("rule", "model", "arrayopt", "unchecked", *PEERS, "floor", "ratio")
-    for rule in by_hand.FORMULAS:
+    for rule in ("Adadelta", "Padam", "YellowFin", "Adam"):
         for model, shapes in MODELS.items():
             xs, gs = random_arrays(shapes, 0), random_arrays(shapes, 1)
             opt = ao.Optimizer(getattr(ao, rule)())

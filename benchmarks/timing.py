@@ -32,17 +32,18 @@ def race(steps: dict[str, Step], rounds: int = 7, wait: Step = lambda: None) -> 
     """Median microseconds a call. Taking turns spreads the machine's noise over all contenders."""
 
     def seconds_a_call(step: Step, calls: int) -> float:
-        step()
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
+        if calls:  # none are asked of a step that is too long to need warming up
             step()
         wait()
-        return (time.perf_counter() - start) / calls
+        start = time.perf_counter()
+        for _ in range(calls or 1):
+            step()
+        wait()
+        return (time.perf_counter() - start) / (calls or 1)
 
     for step in steps.values():
-        seconds_a_call(step, 2)  # compiles
-    calls = {name: max(1, int(0.02 / seconds_a_call(step, 2))) for name, step in steps.items()}
+        step()  # compiles
+    calls = {name: int(0.02 / seconds_a_call(step, 1)) for name, step in steps.items()}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():

@@ -59,6 +59,8 @@ def _held_lock() -> int:
 class Pool:
     """Runs one job at a time; a caller who finds it busy works alone."""
 
+    workers: list[threading.Thread]
+
     def __init__(self) -> None:
         self.code = NativeCode(sharing.SOURCE)
         pointer, number, find = ctypes.c_void_p, ctypes.c_int64, self.code.address
@@ -98,7 +100,7 @@ class Pool:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self.workers: list[threading.Thread] = []
+        self.workers = []
         ctypes.memset(self.seats, 0, ctypes.sizeof(self.seats))
         self.seats[0].bell = _held_lock()
 
