@@ -10,8 +10,8 @@ from ._engine.program import Program, Refused, Unexplored
 from ._policy import Policy, check_policy_argument
 from ._ranges import Choice
 from ._recipe import Recipe, new_program
+from ._scalars import scalars_of
 from ._settings import Group, settings_of
-from ._state import State, scalars_of
 
 
 class _PassCollector(dict[Pass, Launch]):
@@ -59,7 +59,7 @@ def _second_step(
 ) -> tuple[Program, _PassCollector]:
     columns = tuple((name, part_dtype(dtype)) for name in ("x", "g", *group.arrays))
     program = new_program(Recipe(group.form, columns, precision(dtype)))
-    scalars = scalars_of(State(), "", group.rule)
+    scalars = scalars_of({}, "", group.rule)
     for t, values in enumerate(numbers, 1):
         while True:
             passes = _PassCollector()

@@ -10,6 +10,7 @@ from ._dtypes import PARAMETER_DTYPES, PARTS, dtype_name, state_dtype
 from ._engine.backend import Leaf
 from ._errors import leaf_name
 from ._libraries import NUMPY, Library, library_of
+from ._rows import is_sparse
 from ._trees import paths_of
 from ._typing import Array, Tree
 
@@ -88,7 +89,7 @@ def _describe(library: Library, path: str, x: Array) -> Leaf:
 def as_gradient(library: Library, leaf: Leaf, value: Any) -> Array:
     """Return a gradient as a plain array of `library`, on its parameter's device."""
     source = library_of(value)
-    if not source and (hasattr(value, "tocoo") or type(value).__name__ == "Rows"):
+    if not source and is_sparse(value):
         raise TypeError(f"{leaf_name(leaf.path, 'grads')} is sparse where a dense array is needed")
     if source and "cupy" in (source.name, library.name):
         _refuse_transfer(library, leaf, source, value)

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
+from . import _editing
 from ._engine.select import default_backend_name
 from ._fields import own_copy
+from ._leaf_states import LeafStates
+from ._modes import CHANGE, STEP
 from ._parallel import Ranks
 from ._policy import Policy, check_policy_argument
 from ._ranges import Choice, Integers
 from ._settings import settings_of
-from ._state import LeafStates, State
+from ._state import State
 from ._state_dict import checked_state
-from ._step import CHANGE, STEP, take_step
+from ._step import take_step
 from ._typing import Array, Tree
 
 Params = TypeVar("Params")
@@ -74,7 +77,7 @@ class Optimizer:
 
     @t.setter
     def t(self, steps: int) -> None:
-        self._state.set_count(Integers(0).read("t", steps))
+        _editing.set_count(self._state, Integers(0).read("t", steps))
 
     @property
     def skipped(self) -> int:
@@ -84,7 +87,7 @@ class Optimizer:
     @property
     def state(self) -> Mapping[str, Any]:
         """For each leaf's path, a named tuple of its live state arrays."""
-        return LeafStates(self._state)
+        return LeafStates(self._state.records, self._state.array_finder())
 
     @property
     def stats(self) -> dict[str, float]:
@@ -100,14 +103,15 @@ class Optimizer:
     def map_state(self, path: str, function: Callable[[Array], Array]) -> None:
         """Replace each of a leaf's state arrays by `function` of it, to crop, pad or rotate."""
         settings = settings_of(self.policy)
-        self._state.map_arrays(path, function, settings.groups[settings.group_of(path)].extents)
+        extents = settings.groups[settings.group_of(path)].extents
+        _editing.map_arrays(self._state, path, function, extents)
 
     def reset(self, path: str | None = None) -> None:
         """Forget one leaf's state and count, or the whole run."""
         if path is None:
             self._state = State()
         else:
-            self._state.forget(path)
+            _editing.forget(self._state, path)
 
     def state_dict(self) -> dict[str, Any]:
         """NumPy copies of the state by path and field, with all the rest under "__run__"."""

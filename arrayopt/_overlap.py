@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,43 @@ class Regions:
     def touch(self, start: int, end: int) -> bool:
         after = bisect.bisect_right(self.ends, start)
         return after < len(self.starts) and self.starts[after] < end
+
+
+class OverlapGuard:
+    """Watches a step's arrays, of which those with `paths` come first and are written.
+
+    `on_approval` is given the ranges of the parameters whenever they have been found disjoint.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        footprints: Mapping[int, Footprint],
+        on_approval: Callable[[list[int], list[int]], None],
+    ) -> None:
+        self._paths, self._on_approval = paths, on_approval
+        self._parameters = {i: f for i, f in footprints.items() if i < len(paths)}
+        self._inputs = {i: f for i, f in footprints.items() if i >= len(paths)}
+        self._approved: list[int] | None = None
+        self._clear: list[int] | None = None
+
+    def inputs_at_risk(self, addresses: list[int]) -> list[int]:
+        """Refuse parameters that overlap, and find the inputs that the step would overwrite."""
+        if addresses == self._clear or not self._parameters:
+            return []
+        if (own := addresses[: len(self._paths)]) != self._approved:
+            placed = [
+                Placed(own[i] + f.low, self._paths[i], f) for i, f in self._parameters.items()
+            ]
+            self._regions, self._approved = Regions(placed), own
+            self._on_approval(self._regions.starts, self._regions.ends)
+        at_risk = [
+            i
+            for i, f in self._inputs.items()
+            if addresses[i] and self._regions.touch(addresses[i] + f.low, addresses[i] + f.high)
+        ]
+        self._clear = None if at_risk else addresses
+        return at_risk
 
 
 def _refuse_shared_bytes(cluster: list[Placed], end: int) -> None:

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _leaves
+from ._compaction import as_dense
 from ._dtypes import state_dtype
-from ._engine.program import Refused
+from ._engine.program import Prepared, Refused
 from ._errors import NonFiniteError, leaf_name
 from ._libraries import to_numpy
-from ._operands import Mode
+from ._modes import Mode
 from ._policy import Policy
 from ._recipe import BAD_GRADIENT
-from ._rows import as_dense
 from ._settings import settings_of
 from ._state import State
 from ._step import take_step
@@ -82,11 +82,17 @@ class Ranks:
             )
             return np.where(plain == math.inf, huge, np.where(plain < 1e-150, tiny, plain))
 
-    def confirm(self, norm: float | None) -> float | None:
-        """The last meeting before the write. Returns the whole gradient's norm."""
-        whole = float(self.norms([norm or 0.0])[0])
+    def confirm(self, writes: list[Prepared]) -> list[Prepared]:
+        """The last meeting before the write. The first write gets the whole gradient's norm."""
+        norms = [results[1] for _, _, results in writes]
+        whole = float(self.norms([math.hypot(*filter(None, norms))])[0])
         self._is_settled = True
-        return whole if self.is_sharded and norm is not None else norm
+        if not self.is_sharded or None in norms:
+            return writes
+        return [
+            (write, arguments, (scalars, 0.0 if i else whole))
+            for i, (write, arguments, (scalars, _)) in enumerate(writes)
+        ]
 
     def skip(self) -> None:
         if not self._is_settled:

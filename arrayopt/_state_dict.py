@@ -8,8 +8,10 @@ from ._errors import leaf_name
 from ._math import Extent
 from ._policy import OPTION_FIELDS
 from ._ranges import Integers
+from ._records import Record
+from ._scalars import scalars_of
 from ._settings import Group, Settings
-from ._state import RUN_KEY, Record, State, scalars_of
+from ._state import RUN_KEY, State
 
 
 def checked_state(
@@ -23,9 +25,9 @@ def checked_state(
         for path, record in state.records.items():
             group = settings.groups[settings.group_of(path)]
             if record.rule == group.rule_name:
-                if record.scalars not in state.scalars:
-                    raise KeyError(record.scalars)
-                scalars_of(state, record.scalars, group.rule)
+                if (key := state.count_of(record).scalars) not in state.scalars:
+                    raise KeyError(key)
+                scalars_of(state.scalars, key, group.rule)
         if extra := saved.keys() - state.records.keys() - {RUN_KEY}:
             raise ValueError(f"it has no record of {min(extra)!r}")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -34,7 +36,7 @@ def checked_state(
 
     for path, record in state.records.items():
         group = settings.groups[settings.group_of(path)]
-        record.check_rule(path, group.rule_name, state.t)
+        record.check_rule(path, group.rule_name, state.count_of(record).at(state.t))
         _check_arrays(path, record, state.loose[path], group)
     if state.records and current.records:
         _check_same_model(state.records, current.records)
@@ -44,10 +46,10 @@ def checked_state(
 def _check_counts(state: State) -> None:
     for name in ("t", "skipped", "held"):
         Integers(0).read(name, getattr(state, name))
-    for record in state.records.values():
-        count = Integers(0).read("a leaf's count", record.count_at(state.t))
-        if record.unaveraged is not None:
-            Integers(0).read("a leaf's count of averaged steps", count - record.unaveraged)
+    for count in state.counts:
+        steps = Integers(0).read("a leaf's count", count.at(state.t))
+        if count.unaveraged is not None:
+            Integers(0).read("a leaf's count of averaged steps", steps - count.unaveraged)
 
 
 def _check_arrays(path: str, record: Record, arrays: dict[str, Any], group: Group) -> None:

@@ -2,14 +2,15 @@
 
 from ._engine.trace import NeedsWholeArrays
 from ._leaves import Model
-from ._operands import Mode, Operands
+from ._modes import UPDATE, Mode
+from ._operands import Operands
 from ._plan import Plan
 from ._policy import Policy, check_policy_argument
 from ._settings import settings_of
+from ._slots import Inspection
 from ._state import State
 from ._typing import Tree
 
-STEP, UPDATE, CHANGE = Mode.STEP, Mode.UPDATE, Mode.CHANGE
 _dense_rules: set[type] = set()
 """Policies whose rule turned out, when recorded, to need more than a sparse gradient's rows."""
 
@@ -30,21 +31,24 @@ def take_step(
     # Schedules are user code, so they run before any address is read.
     varies = settings.has_schedules or lr is not None
     numbers = settings.at(state.t, lr) if varies else settings.numbers
-    plan = state.plan
+    plan, earlier = state.plan, None
     try:
         if plan is not None and plan.mode is mode and plan.key == settings.key:
-            with plan.lock:  # a plan has one table of addresses
-                arrays = plan.operands.load(params, grads, settings)
+            earlier = plan.operands
+            with earlier.lock:
+                arrays = earlier.load(params, grads, settings)
                 if arrays is not None:
                     return plan.run(state, settings, numbers, params, arrays)
 
-        operands = Operands(params, grads, settings, mode, backend, _dense_rules)
-        plan = Plan(settings, operands, state)
-        with plan.lock:
+        found = Inspection(params, grads, settings, mode, backend, _dense_rules)
+        if earlier:
+            found.remember_gradients(earlier.found)
+        operands = Operands(found)
+        with operands.lock:
             arrays = operands.load(params, grads, settings)
             if arrays is None:
                 raise ValueError("params or grads changed while the step was checking them")
-            return plan.run(state, settings, numbers, params, arrays)
+            return Plan(settings, operands, state).run(state, settings, numbers, params, arrays)
     except NeedsWholeArrays as need:
         _dense_rules.add(need.args[0])
         state.plan = None

@@ -65,7 +65,7 @@ def adam_peers(make_xs: Callable[[], Arrays], gs: Arrays) -> list[Step]:
     steps = [by_hand.stepper(np, "Adam", make_xs(), gs)]
     if xs[0].dtype == gs[0].dtype:
         steps.append(in_torch(xs, gs)[0].step)
-    if len(xs) <= peers.MOST_ARRAYS_TO_COMPILE and xs[0].flags.forc and gs[0].dtype == "f4":
+    if len(xs) <= peers.MOST_ARRAYS_TO_COMPILE and xs[0].strides == gs[0].strides and gs[0].dtype == "f4":
         steps.append(peers.jax_jit("Adam", xs, gs))
     return steps
 

@@ -207,3 +207,33 @@ def test_more_elements_than_32_bits_count(view_way):
     g[-1] = 1
     view_way.optimizer(ao.SGD(lr=1)).step(x, g)
     assert view_way.numpy(x[-2:]).tolist() == [0, -1]
+
+
+@st.composite
+def views(draw, shape):
+    """A function that takes a view of this shape from a larger array, and that array's shape."""
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 2, 3, -1, -2])) for _ in shape]
+    larger = [abs(steps[k]) * shape[k] + draw(st.integers(0, 1)) for k in order]
+
+    def view(array):
+        array = array.transpose(np.argsort(order))
+        return array[tuple(slice(None, None, n) for n in steps)][tuple(map(slice, shape))]
+
+    return view, larger
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from([(1,), (9,), (70_001,), (301, 233), (2, 9001), (17, 1, 23, 5), (41, 43, 47)]),
+    st.sampled_from(["f2", "f4", "f8", "c8", "c16"]),
+    st.data(),
+)
+def test_any_view_gives_the_bits_of_a_dense_array(shape, dtype, data):
+    rng = np.random.default_rng(0)
+    (view_x, x_shape), (view_g, g_shape) = (data.draw(views(shape)) for _ in range(2))
+    buffer, g = rng.random(x_shape).astype(dtype), view_g(rng.random(g_shape).astype(dtype))
+    expected = buffer.copy()
+    view_x(expected)[...] = ao.Optimizer(ao.Padam()).step(view_x(buffer).copy(), g.copy())
+    ao.Optimizer(ao.Padam()).step(view_x(buffer), g)
+    assert_same(buffer, expected)

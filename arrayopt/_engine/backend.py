@@ -2,9 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,9 @@ from .._dtypes import PARTS, precision
 from .._libraries import NUMPY, Library
 from .._math import Extent
 from .._typing import Array
+from .reader import Expected, Reader
 from .runner import Runner
+from .stager import Staged, Stager
 
 
 class Leaf(NamedTuple):
@@ -119,51 +120,6 @@ class Store(ABC):
         return library.full(shape, 0.0, precision(self.leaves[0].dtype), self.leaves[0].device)
 
 
-SAME, MOVED, CHANGED = 0, 1, 2
-
-
-class Watch(NamedTuple):
-    """An array whose place in memory matters: its bytes run from `low` to `high` of its address."""
-
-    is_parameter: bool
-    low: int
-    high: int
-
-
-class Reader:
-    """Tells whether arrays still look like those that were checked, and notes their addresses.
-
-    `read` answers CHANGED if they need checking afresh, and MOVED if only their overlaps do.
-    """
-
-    def __init__(
-        self,
-        library: Library,
-        arrays: Sequence[Array],
-        addressed: Sequence[int],
-        addresses: NDArray[np.int64],
-    ) -> None:
-        self._library, self._addresses = library, addresses
-        self._types = list(map(type, arrays))
-        self._present = [array is not None for array in arrays]
-        self._headers = self._headers_of(arrays)
-        self._mask = np.isin(np.arange(len(arrays)), addressed)
-        self._is_addressed = self._mask.tolist()
-
-    def _headers_of(self, arrays: Sequence[Array]) -> list[Any]:
-        return list(map(self._library.header, compress(arrays, self._present)))
-
-    def read(self, arrays: list[Array]) -> int:
-        if list(map(type, arrays)) != self._types or self._headers_of(arrays) != self._headers:
-            return CHANGED
-        found = list(map(self._library.address, compress(arrays, self._is_addressed)))
-        self._addresses[self._mask] = found
-        return MOVED if found else SAME
-
-    def approve(self, starts: list[int], ends: list[int]) -> None:
-        """Note that the parameters last read are disjoint, and lie within these ranges."""
-
-
 class Backend(ABC):
     """Runs passes on the arrays of one library."""
 
@@ -184,10 +140,15 @@ class Backend(ABC):
         self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
     ) -> Runner: ...
 
-    @abstractmethod
-    def reader(
-        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
-    ) -> Reader: ...
+    def header(self, array: Array) -> Any:
+        """All that the checks of a step depend on, except the address."""
+        return self.library.header(array)
+
+    def reader(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> Reader:
+        return Reader(self.library, expected, addresses, self.writes_by_address)
+
+    def stager(self, staged: Mapping[int, Staged], addresses: NDArray[np.int64]) -> Stager:
+        return Stager(self, staged, addresses)
 
     @abstractmethod
     def can_run_on(self, array: Array, leaf: Leaf) -> bool:
@@ -206,8 +167,4 @@ class Backend(ABC):
         """A copy that a pass can use."""
 
     def copy(self, target: Array, source: Array) -> None:
-        self.copy_each([target], [source])
-
-    def copy_each(self, targets: Iterable[Array], sources: Iterable[Array]) -> None:
-        for target, source in zip(targets, sources):  # noqa: B905
-            target[...] = source
+        target[...] = source

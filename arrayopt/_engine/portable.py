@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._dtypes import PARTS, state_dtype
 from .._math import Extent, from_pairs, to_pairs
 from .._typing import Array
-from .backend import Backend, Leaf, Reader, Store, Table, Watch
+from .backend import Backend, Leaf, Store, Table
 from .operations import OPERATIONS
 from .passes import Launch, Pass, Stream
 from .runner import Runner
@@ -148,11 +147,6 @@ class PortableBackend(Backend):
         self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
     ) -> Runner:
         return PortableRunner(table, store, rows, in_place)
-
-    def reader(
-        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
-    ) -> Reader:
-        return Reader(self.library, arrays, list(watches), addresses)
 
     def can_run_on(self, array: Array, leaf: Leaf) -> bool:
         return True

@@ -20,6 +20,10 @@ class Refused(Exception):
     """A requirement of the step failed, before anything was written."""
 
 
+class NeedsOthers(Exception):
+    """A part of a model that was run apart has reached a sum that spans the other parts."""
+
+
 class Unexplored(Exception):
     """The run reached a branch that is not recorded. Call `explore`, and run it again."""
 
@@ -38,11 +42,13 @@ class _Segment(NamedTuple):
 class Program:
     """Only reads until it returns, so a run can be abandoned or repeated at any point.
 
-    `alone(runner, *parameters)` runs it for a whole model. `together` is the same function as
-    a generator, for one part of a model, to be driven by `run_together`.
+    `alone(runner, *parameters)` runs it for a whole model. For one part of a model there are
+    `apart`, which gives up at the first sum that the parts share, and `together`, a generator to
+    be driven by `run_together`.
     """
 
     alone: Callable[..., Prepared]
+    apart: Callable[..., Prepared]
     together: Callable[..., Run]
 
     def __init__(
@@ -51,7 +57,7 @@ class Program:
         self._record, self._parameters, self._new_trace = record, parameters, new_trace
         self._segments: dict[tuple[bool, ...], _Segment] = {}
         self._scope: dict[str, Any] = {"Refused": Refused, "Unexplored": Unexplored, "self": self}
-        self._scope |= {"inf": math.inf, "nan": math.nan}
+        self._scope |= {"NeedsOthers": NeedsOthers, "inf": math.inf, "nan": math.nan}
         self._names: dict[Any, str] = {}
         self._lock = threading.Lock()
         self.computes_on_arrays = False
@@ -71,8 +77,8 @@ class Program:
                 for line in trace.lines.written
                 for call in ("runner.call", "runner.on_")
             )
-            self.alone = self._compile_on_first_call("alone")
-            self.together = self._compile_on_first_call("together")
+            for variant in ("alone", "apart", "together"):
+                setattr(self, variant, self._compile_on_first_call(variant))
 
     def source(self, variant: str = "alone") -> str:
         body = self._lines((), variant)
@@ -122,6 +128,8 @@ def _spell(line: str | Exchange, variant: str) -> str:
         return line
     if variant == "alone":
         return f"{line.targets} = {line.values}"
+    if variant == "apart":
+        return "raise NeedsOthers"
     return f"{line.targets} = yield {line.scope!r}, {line.values}"
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from .. import _leaves
+from .._compaction import as_dense
 from .._dtypes import PARTS
 from .._errors import leaf_name
 from .._libraries import to_numpy
-from .._rows import as_dense
 from .._trees import gradient_flattener
 from .._typing import Tree
 from .objective import as_loss, objective, starting_point

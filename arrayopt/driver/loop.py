@@ -10,11 +10,12 @@ import numpy as np
 
 from .._errors import NonFiniteError
 from .._leaves import Model
+from .._modes import STEP, UPDATE
 from .._optimizer import Optimizer
 from .._policy import Policy
 from .._ranges import NOT_NEGATIVE, Integers
 from .._settings import settings_of
-from .._step import STEP, UPDATE, take_step
+from .._step import take_step
 from .._typing import Tree
 from ..rules import Adam
 from .batches import Minibatches

@@ -3,9 +3,9 @@
 from typing import Any
 
 from .. import _leaves
+from .._compaction import as_dense
 from .._errors import leaf_name
 from .._policy import Policy
-from .._rows import as_dense
 from .._settings import Group, settings_of
 from .._trees import gradient_flattener
 from .._typing import Array, Tree

@@ -1,7 +1,7 @@
 """Launches passes on CuPy arrays, on their own device and its current stream."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..._libraries import CuPy
 from ..._typing import Array, cached
-from ..backend import Leaf, Reader, Store, Table, Watch
+from ..backend import Leaf, Store, Table
 from ..fused import FusedBackend, FusedRunner, Slab
 from ..passes import Launch, Pass
 from ..runner import Runner
@@ -129,12 +129,6 @@ class CudaBackend(FusedBackend):
     ) -> Runner:
         return CudaRunner(table, store, rows, in_place)
 
-    def reader(
-        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
-    ) -> Reader:
-        present = [i for i, array in enumerate(arrays) if array is not None]
-        return Reader(self.library, arrays, present, addresses)
-
     def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
         cupy = self.library.cupy
 
@@ -152,7 +146,6 @@ class CudaBackend(FusedBackend):
     def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
         return lambda: list(map(self.empty, leaves))
 
-    def copy_each(self, targets: Iterable[Array], sources: Iterable[Array]) -> None:
-        for target, given in zip(targets, sources, strict=True):
-            with self.library.on(self.library.device(target)):
-                target[...] = given
+    def copy(self, target: Array, source: Array) -> None:
+        with self.library.on(self.library.device(target)):
+            target[...] = source

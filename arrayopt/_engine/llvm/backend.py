@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._typing import Array, cached
-from ..backend import Leaf, Reader, Store, Table, Watch
+from ..backend import Leaf, Store, Table
 from ..fused import FusedBackend, FusedRunner, Slab
 from ..passes import Launch, Pass
+from ..reader import Expected, Reader
 from ..runner import Runner
+from ..stager import Staged, Stager
 from . import source, threads
-from .headers import ArrayHeader, NativeReader
+from .headers import ArrayHeader, NativeReader, header_of
 from .jit import NativeCode
 from .launch import Job, launcher
+from .staging import NativeStager
 from .vectors import VECTOR_BYTES
 
 SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED = 1 << 13, 1 << 17, 32
@@ -58,7 +61,6 @@ class LlvmRunner(FusedRunner):
             chunk_count=len(chunks),
             partials=partials.ctypes.data,
             sum_count=len(step.sums),
-            releases_gil=self.size > SHORTEST_CHUNK,
         )
         find_slabs, is_fixed = self.slab_finder(step), self.in_place and not step.has_vectors
         slabs = find_slabs(()) if is_fixed else []
@@ -66,6 +68,7 @@ class LlvmRunner(FusedRunner):
             streams[i] = address
         held = code, streams, arguments, chunks, partials, table.addresses, slabs
         if self.is_sparse:
+            job.releases_gil = self.size > threads.ELEMENTS_WITH_GIL
             launch = self._on_selection(launcher().bind(job, held), job)
         else:
             launch = threads.shared_launcher(job, chunks[:, 2], held)
@@ -129,10 +132,13 @@ class LlvmBackend(FusedBackend):
     ) -> Runner:
         return LlvmRunner(table, store, rows, in_place)
 
-    def reader(
-        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
-    ) -> Reader:
-        return NativeReader(arrays, watches, addresses)
+    header = staticmethod(header_of)
+
+    def reader(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> Reader:
+        return NativeReader(expected, addresses)
+
+    def stager(self, staged: Mapping[int, Staged], addresses: NDArray[np.int64]) -> Stager:
+        return NativeStager(self, staged, addresses)
 
     def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
         dtype, header_at = np.dtype(like.dtype), ArrayHeader.from_address

@@ -5,13 +5,14 @@ It decides nothing: it only tells whether arrays are still what the checks in Py
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._typing import Array
-from ..backend import CHANGED, MOVED, SAME, Reader, Watch
+from ..reader import CHANGED, GAPS, MOVED, SAME, Expected, Reader
 from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields
 
 _OBJECT_HEAD = (
@@ -52,7 +53,8 @@ class _Expected(ctypes.Structure):
         ("ndim", ctypes.c_int32),
         ("flags", ctypes.c_int32),  # those that must be set
         ("axes", ctypes.c_void_p),  # a length and a stride for each
-        ("role", ctypes.c_int64),
+        ("may_be_none", ctypes.c_int32),
+        ("role", ctypes.c_int32),
         ("low", ctypes.c_int64),
         ("high", ctypes.c_int64),
     )
@@ -67,6 +69,7 @@ class _Context(ctypes.Structure):
         ("starts", ctypes.c_void_p),
         ("ends", ctypes.c_void_p),
         ("regions", ctypes.c_int64),
+        ("none", ctypes.c_void_p),
     )
 
 
@@ -136,12 +139,21 @@ found:
 
 define internal i64 @read_one(ptr %context, ptr %array, i64 %i) nounwind {{
 entry:
-  {fields(_Context, "context", "expected", "addresses", "approved")}
+  {fields(_Context, "context", "expected", "addresses", "approved", "none")}
+  %address.at = getelementptr i64, ptr %context.addresses, i64 %i
   %want = getelementptr [{ctypes.sizeof(_Expected)} x i8], ptr %context.expected, i64 %i
-  {fields(_Expected, "want", "type", "axes", "role", "low", "high")}
+  {fields(_Expected, "want", "type", "axes", "may_be_none", "role", "low", "high")}
   {fields(ArrayHeader, "array", "type")}
   %same.type = icmp eq ptr %array.type, %want.type
-  br i1 %same.type, label %typed, label %changed
+  br i1 %same.type, label %typed, label %other
+other:
+  %is_missing = icmp eq ptr %array, %context.none
+  %may_miss = icmp ne i32 %want.may_be_none, 0
+  %is_gap = and i1 %is_missing, %may_miss
+  br i1 %is_gap, label %gap, label %changed
+gap:
+  store i64 0, ptr %address.at
+  ret i64 {GAPS}
 typed:
   %is_none = icmp eq ptr %want.axes, null
   br i1 %is_none, label %same, label %compare
@@ -151,7 +163,6 @@ compare:
 note:
   {field_addresses(ArrayHeader, "array", "data")}
   %address = load i64, ptr %array.data.at
-  %address.at = getelementptr i64, ptr %context.addresses, i64 %i
   %noted = load i64, ptr %address.at
   %is_noted = icmp eq i64 %address, %noted
   br i1 %is_noted, label %placed, label %renote
@@ -160,7 +171,7 @@ renote:
   store i64 %address, ptr %address.at
   br label %placed
 placed:
-  switch i64 %want.role, label %same [i64 {PARAMETER}, label %stays i64 {GRADIENT}, label %apart]
+  switch i32 %want.role, label %same [i32 {PARAMETER}, label %stays i32 {GRADIENT}, label %apart]
 stays:
   %approved.at = getelementptr i64, ptr %context.approved, i64 %i
   %approved = load i64, ptr %approved.at
@@ -188,16 +199,15 @@ entry:{BUILTIN_PROLOGUE}
   br i1 %same.size, label %loop, label %done
 loop:
   %i = phi i64 [0, %entry], [%next, %loop]
-  %so_far = phi i64 [{SAME}, %entry], [%worst, %loop]
+  %so_far = phi i64 [{SAME}, %entry], [%all, %loop]
   %array = call ptr @PyList_GetItem(ptr %list, i64 %i)
   %one = call i64 @read_one(ptr %context, ptr %array, i64 %i)
-  %worse = icmp sgt i64 %one, %so_far
-  %worst = select i1 %worse, i64 %one, i64 %so_far
+  %all = or i64 %one, %so_far
   %next = add i64 %i, 1
   %more = icmp slt i64 %next, %size
   br i1 %more, label %loop, label %done
 done:
-  %verdict = phi i64 [{CHANGED}, %entry], [%worst, %loop]
+  %verdict = phi i64 [{CHANGED}, %entry], [%all, %loop]
   %result = call ptr @PyLong_FromLongLong(i64 %verdict)
   ret ptr %result
 }}
@@ -212,43 +222,44 @@ def _builtin() -> Builtin:
     return Builtin(_SOURCE, "read_headers")
 
 
+def _pack(expected: Expected | None) -> tuple[_Expected, Any]:
+    """The structure, and the memory that it points to."""
+    if expected is None:
+        return _Expected(id(type(None))), None
+    kind, (dtype, flags, shape, strides), may_be_none, watch = expected
+    pairs = [number for axis in zip(shape, strides, strict=True) for number in axis]
+    axes = (ctypes.c_int64 * (len(pairs) + 1))(*pairs)
+    want = _Expected(id(kind), dtype, len(shape), 0, ctypes.addressof(axes), may_be_none)
+    if watch:
+        want.role, want.low, want.high = PARAMETER if watch.is_parameter else GRADIENT, *watch[1:]
+    want.flags = flags & (ALIGNED | WRITEABLE if want.role == PARAMETER else ALIGNED)
+    return want, axes
+
+
+def header_of(array: Array) -> Any:
+    fixed = DtypeHeader.from_address(id(array.dtype)).identity, array.flags.num
+    return *fixed, array.shape, array.strides
+
+
 class NativeReader(Reader):
     """Each array is None or exactly an ndarray."""
 
-    def __init__(
-        self, arrays: Sequence[Array], watches: Mapping[int, Watch], addresses: NDArray[np.int64]
-    ) -> None:
+    def __init__(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> None:
         self._addresses = addresses
         self._approved = np.zeros_like(addresses)
-        self._bounds = np.full((2, len(arrays) + 1), np.iinfo(np.int64).max)
-        axes = [
-            () if array is None else tuple(zip(array.shape, array.strides, strict=True))
-            for array in arrays
-        ]
-        all_axes = np.array([(0, 0), *(axis for each in axes for axis in each)], np.int64)
-        next_axis = all_axes[1:].ctypes.data if len(all_axes) > 1 else all_axes.ctypes.data
-        expected = (_Expected * len(arrays))()
-        for i, (array, want) in enumerate(zip(arrays, expected, strict=True)):
-            want.type = id(type(array))
-            if array is None:
-                continue
-            want.dtype = DtypeHeader.from_address(id(array.dtype)).identity
-            want.ndim, want.axes = array.ndim, next_axis
-            want.flags = ALIGNED if array.flags.aligned else 0
-            next_axis += array.ndim * all_axes.strides[0]
-            if i in watches:
-                is_parameter, want.low, want.high = watches[i]
-                want.role = PARAMETER if is_parameter else GRADIENT
-                want.flags |= WRITEABLE if is_parameter and array.flags.writeable else 0
+        self._bounds = np.full((2, len(expected) + 1), np.iinfo(np.int64).max)
+        packed = {each: _pack(each) for each in set(expected)}
+        table = (_Expected * len(expected))(*[packed[each][0] for each in expected])
         self._context = _Context(
-            ctypes.addressof(expected),
-            len(arrays),
+            ctypes.addressof(table),
+            len(expected),
             addresses.ctypes.data,
             self._approved.ctypes.data,
             self._bounds[0].ctypes.data,
             self._bounds[1].ctypes.data,
+            none=id(None),
         )
-        held = expected, all_axes, addresses, self._approved, self._bounds
+        held = table, packed, addresses, self._approved, self._bounds
         self.read = _builtin().bind(self._context, held)  # type: ignore[method-assign]
 
     def approve(self, starts: list[int], ends: list[int]) -> None:

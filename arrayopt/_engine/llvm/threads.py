@@ -19,6 +19,8 @@ from .launch import Job, launcher
 MAX_THREADS = 64
 ELEMENTS_PER_THREAD = 1 << 15
 """A thread is worth calling when it gets at least this many."""
+ELEMENTS_WITH_GIL = 1 << 13
+"""A job of up to this many is over too soon to be worth releasing the GIL for."""
 CHUNK_OVERHEAD = 128
 """Starting a chunk takes about as long as this many elements."""
 
@@ -33,7 +35,8 @@ def available_threads() -> int:
 
 def shared_launcher(job: Job, lengths: NDArray[np.int64], *keep_alive: Any) -> Launch:
     """Launches a job whose chunks have these lengths, on as many threads as it is worth."""
-    useful = int(lengths.sum()) // ELEMENTS_PER_THREAD
+    size = int(lengths.sum())
+    job.releases_gil, useful = size > ELEMENTS_WITH_GIL, size // ELEMENTS_PER_THREAD
     if useful < 2 or (count := min(useful, available_threads())) < 2:
         return launcher().bind(job, keep_alive)
     costs, pool = lengths + CHUNK_OVERHEAD, _pool()
