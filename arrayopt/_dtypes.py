@@ -36,5 +36,6 @@ def precision(dtype: str) -> str:
     return state_dtype(part_dtype(dtype))
 
 
+@functools.cache
 def itemsize(dtype: str) -> int:
     return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize

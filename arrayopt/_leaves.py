@@ -46,6 +46,8 @@ def _model_library(paths: Sequence[str], params: Sequence[Any]) -> Library:
 
 def as_parameter(library: Library, path: str, value: Any, in_place: bool) -> Array:
     """Return a parameter as a plain array of `library`, on the same memory if it has any."""
+    if type(value) is np.ndarray and library is NUMPY and (value.flags.writeable or not in_place):
+        return value
     _refuse_mask(value, leaf_name(path))
     is_array = library_of(value) is not None
     if not is_array and not isinstance(value, float | int | complex | np.number):
@@ -152,7 +154,8 @@ def layout_for(leaf: Leaf, array: Array) -> Leaf:
     """How a pass reads an array beside this leaf. It keeps its dtype if a kernel can convert it."""
     dtype = dtype_name(array)
     keeps = dtype in PARAMETER_DTYPES and (dtype in PARTS) == (leaf.dtype in PARTS)
-    return leaf._replace(dtype=dtype if keeps else state_dtype(leaf.dtype))
+    dtype = dtype if keeps else state_dtype(leaf.dtype)
+    return leaf if dtype == leaf.dtype else leaf._replace(dtype=dtype)
 
 
 def _refuse_mask(value: Any, name: str) -> None:

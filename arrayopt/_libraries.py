@@ -56,6 +56,10 @@ class Library:
     def widest_float(self, device: Any) -> Any:
         return widest_float(self.xp, device)
 
+    def is_finite(self, array: Array) -> bool:
+        with self.on(self.device(array)):
+            return bool(self.xp.all(self.xp.isfinite(array)))
+
     def take_rows(self, array: Array, rows: Any) -> Array:
         """A dense copy in C order. `rows` is a NumPy array."""
         with self.on(device := self.device(array)):
@@ -114,6 +118,10 @@ class NumPy(Library):
 
     def astype(self, array: Array, dtype: str, copy: bool = False) -> Array:
         return array.astype(dtype, copy=copy)
+
+    def is_finite(self, array: Array) -> bool:
+        finite = np.isfinite(array)
+        return bool(np.count_nonzero(finite) == finite.size)  # all() costs a microsecond more
 
     def has_memory(self, array: Array) -> bool:
         return True

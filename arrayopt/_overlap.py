@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._errors import leaf_name
+from ._typing import cached
 
 
 class Footprint(NamedTuple):
@@ -22,6 +23,7 @@ class Footprint(NamedTuple):
     """False when the strides prove that no two elements share a byte."""
 
 
+@cached
 def footprint(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Footprint:
     low, span, may_repeat = 0, itemsize, False
     for stride, length in sorted(zip(strides, shape, strict=True), key=lambda axis: abs(axis[0])):

@@ -33,7 +33,7 @@ def _cause(reason: str, library: Library, leaves: Sequence[Leaf], arrays: Sequen
                 continue
             name = leaf_name(leaf.path, tree)
             with library.on(leaf.device):
-                if not xp.all(xp.isfinite(array)):
+                if not library.is_finite(array):
                     return f"{name} holds {'NaN' if xp.any(xp.isnan(array)) else 'an infinity'}"
                 if tree == "grads" or reason == SQUARE_OVERFLOWS:
                     largest.append((float(xp.max(xp.abs(array))), name, precision(leaf.dtype)))

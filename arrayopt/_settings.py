@@ -150,7 +150,7 @@ class Settings:
 
     def assign(self, paths: Sequence[str]) -> list[int]:
         """The group of each path. A pattern that takes no leaf is a mistake."""
-        groups = list(map(self.group_of, paths))
+        groups = list(map(self.group_of, paths)) if len(self.groups) > 1 else [0] * len(paths)
         for i in sorted(set(range(1, len(self.groups))) - set(groups)):
             pattern = self.groups[i].pattern
             if any(_matches(path, pattern) for path in paths):

@@ -18,8 +18,10 @@ def _path(keys: Keys) -> str:
 
 def _keys(structure: optree.PyTreeSpec) -> list[Keys]:
     """The keys that lead to each leaf, with a named tuple's fields by name."""
+    if structure.num_nodes == structure.num_leaves + 1 and structure.type in (list, tuple, dict):
+        return structure.paths()  # accessors are fifty times slower
     return [
-        tuple(getattr(entry, "field", entry.entry) for entry in accessor)
+        tuple([getattr(entry, "field", entry.entry) for entry in accessor])
         for accessor in structure.accessors()
     ]
 

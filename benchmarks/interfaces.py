@@ -65,7 +65,11 @@ def adam_peers(make_xs: Callable[[], Arrays], gs: Arrays) -> list[Step]:
     steps = [by_hand.stepper(np, "Adam", make_xs(), gs)]
     if xs[0].dtype == gs[0].dtype:
         steps.append(in_torch(xs, gs)[0].step)
-    if len(xs) <= peers.MOST_ARRAYS_TO_COMPILE and xs[0].strides == gs[0].strides and gs[0].dtype == "f4":
+    if (
+        len(xs) <= peers.MOST_ARRAYS_TO_COMPILE
+        and xs[0].strides == gs[0].strides
+        and gs[0].dtype == "f4"
+    ):
         steps.append(peers.jax_jit("Adam", xs, gs))
     return steps
 
@@ -125,7 +129,7 @@ def updating(xs: Arrays, gs: Arrays) -> Contest:
 
 
 def minimizing(xs: Arrays, gs: Arrays) -> Step:
-    steps = 100 if sum(x.size for x in xs) > 10**6 or len(xs) > 100 else 1000
+    steps = 100 if sum(x.size for x in xs) > 10**6 else 5000
     run: Any = partial(ao.minimize, lambda _: (0.0, gs), xs, jac=True, maxiter=steps)
     run.steps = steps
     return run

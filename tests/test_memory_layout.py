@@ -237,3 +237,10 @@ def test_any_view_gives_the_bits_of_a_dense_array(shape, dtype, data):
     view_x(expected)[...] = ao.Optimizer(ao.Padam()).step(view_x(buffer).copy(), g.copy())
     ao.Optimizer(ao.Padam()).step(view_x(buffer), g)
     assert_same(buffer, expected)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c16"])
+@pytest.mark.parametrize("shape", [(16, 16), (15, 40), (33, 17), (19, 3, 21), (523, 301)])
+def test_a_transposed_gradient(shape, dtype):
+    g = (np.arange(np.prod(shape)) % 2039).astype(dtype).reshape(shape[::-1]).T
+    assert_same(ao.Optimizer(ao.SGD(lr=1, maximize=True)).step(np.zeros(shape, dtype), g), g)

@@ -156,12 +156,11 @@ class FusedBackend(Backend):
         """A function that allocates a slab, zeroed if its argument is true."""
 
     def address(self, array: Array) -> int:
-        """Of one of our own arrays."""
         return self.library.address(array)
 
     def can_run_on(self, array: Any, leaf: Leaf) -> bool:
         dense = array.flags.f_contiguous if leaf.order == "F" else array.flags.c_contiguous
-        aligned = self.library.address(array) % array.itemsize == 0
+        aligned = self.address(array) % array.itemsize == 0
         return bool(array.dtype == leaf.dtype and dense and aligned)
 
     def duplicate(self, array: Array, leaf: Leaf) -> Array:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from .._errors import NonFiniteError
-from .._leaves import Model
 from .._modes import STEP, UPDATE
 from .._optimizer import Optimizer
 from .._policy import Policy
@@ -21,7 +20,7 @@ from ..rules import Adam
 from .batches import Minibatches
 from .callbacks import ProgressBar
 from .interrupts import Interrupts
-from .objective import Evaluate, copy_of, is_finite, objective, starting_point
+from .objective import Evaluate, copy_of, is_finite, is_writable, objective, starting_point
 from .result import Result, Run, Status
 from .stationarity import Stationarity
 
@@ -172,8 +171,8 @@ class _Loop:
 
     def _iterate(self, batches: Iterator[Any], interrupts: Interrupts) -> None:
         """Always ends by raising."""
-        run, opt, model = self.run, self.run.optimizer, Model(self.run.x)
-        mode = STEP if all(map(model.library.is_writable, model.arrays)) else UPDATE
+        run, opt = self.run, self.run.optimizer
+        mode = STEP if is_writable(run.x) else UPDATE
         is_tuned = any(group.rule.spans_model for group in settings_of(opt.policy).groups)
         for batch in batches:
             self._look(tuple(batch) if isinstance(batch, tuple | list) else (batch,))

@@ -9,7 +9,7 @@ import optree
 
 from .._dtypes import dtype_name
 from .._leaves import Model
-from .._libraries import library_of
+from .._libraries import NUMPY, library_of
 from .._typing import Tree
 
 Evaluate = Callable[[Tree, tuple[Any, ...]], tuple[Any, Tree]]
@@ -64,19 +64,26 @@ def _as_floats(leaf: Any) -> Any:
     return leaf
 
 
+def _copy(leaf: Any) -> Any:
+    library = library_of(leaf)
+    return library.astype(library.plain(leaf), dtype_name(leaf), copy=True) if library else leaf
+
+
 def copy_of(params: Tree) -> Tree:
     """New plain arrays, with the same dtypes and memory orders."""
-    model = Model(params)
-    copies = (model.library.astype(x, dtype_name(x), copy=True) for x in model.arrays)
-    return model.structure.unflatten(copies)
+    return optree.tree_map(_copy, params)
 
 
 def starting_point(x0: Tree) -> Tree:
-    """A copy in which a list of numbers, or an integer array, is an array of floats."""
-    return copy_of(optree.tree_map(_as_floats, x0, is_leaf=_is_vector))
+    """A checked copy, in which a list of numbers or an integer array is an array of floats."""
+    model = Model(optree.tree_map(_as_floats, x0, is_leaf=_is_vector))
+    return model.structure.unflatten(map(_copy, model.arrays))
 
 
 def is_finite(params: Tree) -> bool:
-    model = Model(params)
-    xp = model.library.xp
-    return all(xp.all(xp.isfinite(x)) for x in model.arrays)
+    return all((library_of(x) or NUMPY).is_finite(x) for x in optree.tree_leaves(params))
+
+
+def is_writable(params: Tree) -> bool:
+    leaves = optree.tree_leaves(params)
+    return all((library := library_of(x)) and library.is_writable(x) for x in leaves)

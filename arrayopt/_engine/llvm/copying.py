@@ -2,22 +2,14 @@
 
 import ctypes
 import functools
-import itertools
-import math
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from .jit import NativeCode, fields
+from .vectors import VECTOR_BYTES
 
-BOX_ELEMENTS = 1 << 14
-"""Both ends of a box stay in the cache, even where one is the other's transpose."""
-ITEMSIZES = (2, 4, 8, 16)
 UNROLLED = 8
 
 
-class _Chunk(ctypes.Structure):
+class Chunk(ctypes.Structure):
     """The kernel's two streams are tables of addresses: the sources, and the targets."""
 
     _fields_ = (
@@ -34,85 +26,175 @@ class _Axis(ctypes.Structure):
     _fields_ = (("length", ctypes.c_int64), ("source", ctypes.c_int64), ("target", ctypes.c_int64))
 
 
-def _move(name: str, element: str, index: str) -> str:
-    return f"""%{name}.read = mul i64 {index}, %axis.source
-  %{name}.written = mul i64 {index}, %axis.target
-  %{name}.from = getelementptr i8, ptr %from, i64 %{name}.read
-  %{name}.to = getelementptr i8, ptr %to, i64 %{name}.written
-  %{name} = load {element}, ptr %{name}.from, align 1
-  store {element} %{name}, ptr %{name}.to, align 1"""
+def _at(name: str, base: str, index: object, stride: object) -> str:
+    return f"""%{name}.offset = mul i64 {index}, {stride}
+  %{name} = getelementptr i8, ptr {base}, i64 %{name}.offset"""
 
 
-def _box(itemsize: int) -> str:
-    element = f"i{8 * itemsize}"
-    several = "\n  ".join(_move(f"e{k}", element, str(k)) for k in range(UNROLLED))
+def _row(name: str, itemsize: int, reads: object, writes: object) -> str:
+    """A loop over one axis. A stride that is known here leaves more registers for the other."""
+
+    def move(label: str, index: int) -> str:
+        return f"""{_at(f"{label}.from", "%from", index, reads)}
+  {_at(f"{label}.to", "%to", index, writes)}
+  %{label} = load i{8 * itemsize}, ptr %{label}.from, align 1
+  store i{8 * itemsize} %{label}, ptr %{label}.to, align 1"""
+
+    several = "\n  ".join(move(f"e{k}", k) for k in range(UNROLLED))
     return f"""
-define internal void @box{itemsize}(ptr %source, ptr %target, ptr %axis, i64 %ndim) nounwind {{
+define internal void @{name}{itemsize}(ptr %source, ptr %target, ptr %axis) nounwind {{
 entry:
   {fields(_Axis, "axis", "length", "source", "target")}
-  %innermost = icmp eq i64 %ndim, 1
-  br i1 %innermost, label %row, label %outer
-outer:
-  %n = phi i64 [0, %entry], [%n.next, %outer]
-  %read = mul i64 %n, %axis.source
-  %written = mul i64 %n, %axis.target
-  %inner.source = getelementptr i8, ptr %source, i64 %read
-  %inner.target = getelementptr i8, ptr %target, i64 %written
-  %inner.axis = getelementptr i8, ptr %axis, i64 {ctypes.sizeof(_Axis)}
-  %inner.ndim = sub i64 %ndim, 1
-  call void @box{itemsize}(ptr %inner.source, ptr %inner.target, ptr %inner.axis, i64 %inner.ndim)
-  %n.next = add i64 %n, 1
-  %more = icmp slt i64 %n.next, %axis.length
-  br i1 %more, label %outer, label %done
-row:
-  %reads.densely = icmp eq i64 %axis.source, {itemsize}
-  %writes.densely = icmp eq i64 %axis.target, {itemsize}
-  %dense = and i1 %reads.densely, %writes.densely
-  br i1 %dense, label %whole, label %test
-whole:
-  %bytes = mul i64 %axis.length, {itemsize}
-  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %bytes, i1 false)
-  br label %done
+  br label %test
 test:
-  %left = phi i64 [%axis.length, %row], [%left.next, %advance]
-  %from = phi ptr [%source, %row], [%from.next, %advance]
-  %to = phi ptr [%target, %row], [%to.next, %advance]
+  %left = phi i64 [%axis.length, %entry], [%left.many, %several], [%left.one, %one]
+  %from = phi ptr [%source, %entry], [%from.many, %several], [%from.one, %one]
+  %to = phi ptr [%target, %entry], [%to.many, %several], [%to.one, %one]
   %many = icmp sge i64 %left, {UNROLLED}
-  br i1 %many, label %several, label %one
+  br i1 %many, label %several, label %few
 several:
   {several}
-  br label %advance
+  {_at("from.many", "%from", UNROLLED, reads)}
+  {_at("to.many", "%to", UNROLLED, writes)}
+  %left.many = sub i64 %left, {UNROLLED}
+  br label %test
+few:
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %one, label %done
 one:
-  {_move("last", element, "0")}
-  br label %advance
-advance:
-  %count = phi i64 [{UNROLLED}, %several], [1, %one]
-  %from.step = mul i64 %count, %axis.source
-  %to.step = mul i64 %count, %axis.target
-  %from.next = getelementptr i8, ptr %from, i64 %from.step
-  %to.next = getelementptr i8, ptr %to, i64 %to.step
-  %left.next = sub i64 %left, %count
-  %any = icmp sgt i64 %left.next, 0
-  br i1 %any, label %test, label %done
+  {move("last", 0)}
+  {_at("from.one", "%from", 1, reads)}
+  {_at("to.one", "%to", 1, writes)}
+  %left.one = sub i64 %left, 1
+  br label %test
 done:
   ret void
 }}"""
 
 
-def _source() -> str:
-    cases = " ".join(f"i64 {size}, label %size{size}" for size in ITEMSIZES)
+def _transpose(itemsize: int, side: int) -> str:
+    """Turns squares over in registers. The last square of a row or column overlaps its neighbour."""
+    vector, half = f"<{side} x i{8 * itemsize}>", side // 2
+    lines, rounds = [], side.bit_length() - 1
+    for k in range(side):
+        lines.append(_at(f"from{k}", "%from", k, "%inner.source"))
+        lines.append(f"%r0.{k} = load {vector}, ptr %from{k}, align 1")
+    for n in range(rounds):  # interleaving the two halves this often transposes
+        for k in range(side):
+            picks = (f"i32 {k % 2 * half + lane // 2 + lane % 2 * side}" for lane in range(side))
+            lines.append(
+                f"%r{n + 1}.{k} = shufflevector {vector} %r{n}.{k // 2}, "
+                f"{vector} %r{n}.{k // 2 + half}, <{side} x i32> <{', '.join(picks)}>"
+            )
+    for k in range(side):
+        lines.append(_at(f"to{k}", "%to", k, "%outer.target"))
+        lines.append(f"store {vector} %r{rounds}.{k}, ptr %to{k}, align 1")
+    square = "\n  ".join(lines)
+    return f"""
+define internal void @transpose{itemsize}(ptr %source, ptr %target, ptr %outer, ptr %inner) nounwind {{
+entry:
+  {fields(_Axis, "outer", "length", "target")}
+  {fields(_Axis, "inner", "length", "source")}
+  %i.last = sub i64 %outer.length, {side}
+  %j.last = sub i64 %inner.length, {side}
+  br label %strip
+strip:
+  %i = phi i64 [0, %entry], [%i.next, %strip.done]
+  {_at("from.strip", "%source", "%i", itemsize)}
+  {_at("to.strip", "%target", "%i", "%outer.target")}
+  br label %square
+square:
+  %j = phi i64 [0, %strip], [%j.next, %square]
+  {_at("from", "%from.strip", "%j", "%inner.source")}
+  {_at("to", "%to.strip", "%j", itemsize)}
+  {square}
+  %j.after = add i64 %j, {side}
+  %j.next = call i64 @llvm.smin.i64(i64 %j.after, i64 %j.last)
+  %j.more = icmp slt i64 %j, %j.last
+  br i1 %j.more, label %square, label %strip.done
+strip.done:
+  %i.after = add i64 %i, {side}
+  %i.next = call i64 @llvm.smin.i64(i64 %i.after, i64 %i.last)
+  %i.more = icmp slt i64 %i, %i.last
+  br i1 %i.more, label %strip, label %done
+done:
+  ret void
+}}"""
+
+
+def _box(itemsize: int) -> str:
+    """Goes down the axes until it has one row, or a plane that is the other end's transpose."""
+    side = min(16, VECTOR_BYTES // itemsize)
+    return f"""{_row("gather", itemsize, "%axis.source", itemsize)}
+{_row("scatter", itemsize, itemsize, "%axis.target")}
+{_row("strided", itemsize, "%axis.source", "%axis.target")}
+{_transpose(itemsize, side)}
+
+define internal void @box{itemsize}(ptr %source, ptr %target, ptr %axis, i64 %ndim) nounwind {{
+entry:
+  {fields(_Axis, "axis", "length", "source", "target")}
+  %inner = getelementptr i8, ptr %axis, i64 {ctypes.sizeof(_Axis)}
+  %inner.ndim = sub i64 %ndim, 1
+  %reads.densely = icmp eq i64 %axis.source, {itemsize}
+  %writes.densely = icmp eq i64 %axis.target, {itemsize}
+  switch i64 %ndim, label %outer [i64 1, label %row i64 2, label %plane]
+plane:
+  {fields(_Axis, "inner", "length", "target")}
+  %inner.writes.densely = icmp eq i64 %inner.target, {itemsize}
+  %crosses = and i1 %reads.densely, %inner.writes.densely
+  %shorter = call i64 @llvm.smin.i64(i64 %axis.length, i64 %inner.length)
+  %fits = icmp sge i64 %shorter, {side}
+  %in.squares = and i1 %crosses, %fits
+  br i1 %in.squares, label %transpose, label %outer
+transpose:
+  call void @transpose{itemsize}(ptr %source, ptr %target, ptr %axis, ptr %inner)
+  ret void
+outer:
+  %n = phi i64 [0, %entry], [0, %plane], [%n.next, %outer]
+  {_at("from", "%source", "%n", "%axis.source")}
+  {_at("to", "%target", "%n", "%axis.target")}
+  call void @box{itemsize}(ptr %from, ptr %to, ptr %inner, i64 %inner.ndim)
+  %n.next = add i64 %n, 1
+  %more = icmp slt i64 %n.next, %axis.length
+  br i1 %more, label %outer, label %done
+row:
+  br i1 %reads.densely, label %dense.source, label %sparse.source
+dense.source:
+  br i1 %writes.densely, label %whole, label %scatter
+sparse.source:
+  br i1 %writes.densely, label %gather, label %strided
+whole:
+  %bytes = mul i64 %axis.length, {itemsize}
+  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %bytes, i1 false)
+  ret void
+gather:
+  call void @gather{itemsize}(ptr %source, ptr %target, ptr %axis)
+  ret void
+scatter:
+  call void @scatter{itemsize}(ptr %source, ptr %target, ptr %axis)
+  ret void
+strided:
+  call void @strided{itemsize}(ptr %source, ptr %target, ptr %axis)
+  ret void
+done:
+  ret void
+}}"""
+
+
+def _source(itemsizes: list[int]) -> str:
+    cases = " ".join(f"i64 {size}, label %size{size}" for size in itemsizes)
     calls = "\n".join(
         f"""size{size}:
   call void @box{size}(ptr %source, ptr %target, ptr %chunk.axes, i64 %chunk.ndim)
   ret void"""
-        for size in ITEMSIZES
+        for size in itemsizes
     )
-    return f"""{"".join(map(_box, ITEMSIZES))}
+    return f"""{"".join(map(_box, itemsizes))}
 
 ; An array whose address is 0 at either end is left alone.
 define void @copy(ptr %streams, ptr %arguments, ptr %chunk, ptr %sums) nounwind {{
 entry:
-  {fields(_Chunk, "chunk", "array", "source", "target", "itemsize", "axes", "ndim")}
+  {fields(Chunk, "chunk", "array", "source", "target", "itemsize", "axes", "ndim")}
   %targets.at = getelementptr ptr, ptr %streams, i64 1
   %sources = load ptr, ptr %streams
   %targets = load ptr, ptr %targets.at
@@ -133,51 +215,10 @@ done:
   ret void
 }}
 
+declare i64 @llvm.smin.i64(i64, i64)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"""
 
 
 @functools.cache
-def code() -> NativeCode:
-    return NativeCode(_source())
-
-
-class Boxes(NamedTuple):
-    chunks: NDArray[np.int64]
-    """With 0 for the array."""
-    sizes: NDArray[np.int64]
-    axes: NDArray[np.int64]
-    """What the chunks point to."""
-
-
-def boxes(
-    shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...], itemsize: int
-) -> Boxes:
-    """Cut the copying of a non-empty array with these strides into chunks."""
-    axes = np.array(_merged(shape, source, target), np.int64)
-    lengths, strides = axes[:, 0], axes[:, 1:]
-    # Halving where even the nearer end reaches farthest leaves both ends with long runs.
-    box, nearer = lengths.tolist(), np.maximum(abs(strides).min(axis=1), 1).tolist()
-    while math.prod(box) > BOX_ELEMENTS:
-        widest = max(range(len(box)), key=lambda k: (box[k] - 1) * nearer[k])
-        box[widest] = -(-box[widest] // 2)
-    starts = map(range, [0] * len(box), lengths, box)
-    corners = np.array(list(itertools.product(*starts)), np.int64)
-    own = np.tile(axes, (len(corners), 1, 1))
-    own[:, :, 0] = np.minimum(box, lengths - corners)
-    chunks = np.empty((len(corners), len(_Chunk._fields_)), np.int64)
-    chunks[:] = 0, 0, 0, itemsize, own.ctypes.data, len(axes)
-    chunks[:, 1:3] = corners @ strides
-    chunks[:, 4] += own[0].nbytes * np.arange(len(corners))
-    return Boxes(chunks, own[:, :, 0].prod(axis=1), own)
-
-
-def _merged(
-    shape: tuple[int, ...], source: tuple[int, ...], target: tuple[int, ...]
-) -> list[tuple[int, int, int]]:
-    """As few axes as will do, with the one on which the target is densest last."""
-    axes = [axis for axis in zip(shape, source, target, strict=True) if axis[0] > 1]
-    merged: list[tuple[int, int, int]] = []
-    for length, read, written in sorted(axes, key=lambda axis: -abs(axis[2])):
-        continues = merged and merged[-1][1:] == (length * read, length * written)
-        merged.append((length * (merged.pop()[0] if continues else 1), read, written))
-    return merged or [(1, 0, 0)]
+def code(itemsizes: frozenset[int]) -> NativeCode:
+    return NativeCode(_source(sorted(itemsizes)))

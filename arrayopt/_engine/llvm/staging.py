@@ -12,6 +12,7 @@ from ..._typing import Array
 from ..passes import Launch
 from ..stager import Staged, Stager
 from . import copying, threads
+from .boxes import boxes
 from .launch import Job
 
 
@@ -40,7 +41,7 @@ class NativeStager(Stager):
     ) -> Launch:
         if not staged:
             return tuple
-        parts, cut = [], functools.cache(copying.boxes)
+        parts, cut = [], functools.cache(boxes)
         for i, each in staged.items():
             scratch = self.scratch[i]
             strides = each.strides, scratch.strides
@@ -50,7 +51,9 @@ class NativeStager(Stager):
         chunks[:, 0] = np.repeat(list(staged), [len(part.chunks) for part in parts])
         streams = (ctypes.c_int64 * 2)(sources.ctypes.data, targets.ctypes.data)
         job = Job(
-            kernel=copying.code().address("copy"),
+            kernel=copying.code(frozenset(self.scratch[i].itemsize for i in staged)).address(
+                "copy"
+            ),
             streams=ctypes.addressof(streams),
             chunks=chunks.ctypes.data,
             chunk_count=len(chunks),
