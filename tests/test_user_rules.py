@@ -227,3 +227,26 @@ def test_a_marked_function_runs_at_every_step():
         return -draw(t) * g, state
 
     assert FUSED.trajectory(policy_for(rule), 0.0, [1.0] * 3) == [-1, -11, -111]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("exponent", [1e-7, 0.3, 0.7, 0.9, 1 - 2**-24])
+def test_a_root_is_good_from_the_least_number_to_the_greatest(dtype, exponent):
+    class Nothing(NamedTuple):
+        pass
+
+    def root(x, g, state: Nothing, t, *, lr):
+        return g**lr, state
+
+    @dataclass(kw_only=True)
+    class Root(ao.Policy):
+        lr: float = exponent
+        rule = staticmethod(root)
+
+    info = np.finfo(dtype)
+    edges = np.array([info.smallest_subnormal, info.smallest_normal, info.max, 1, 2**0.5], dtype)
+    powers = np.random.default_rng(0).uniform(info.minexp - info.nmant, info.maxexp, 50_000)
+    g = np.concatenate([edges, np.nextafter(edges, 0), 2**powers]).astype(dtype)
+    step = ao.Optimizer(Root(nonfinite="propagate")).step(np.zeros_like(g), g)
+    expected = g.astype(np.longdouble) ** g.dtype.type(exponent)
+    assert_close(step, expected, rtol=3 * info.eps, atol=info.smallest_subnormal)

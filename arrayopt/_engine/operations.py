@@ -9,9 +9,9 @@ class Operation(NamedTuple):
     result: str
     array_api: str
     """The function of the array API namespace."""
-    llvm: str
+    llvm: str | None
     """Lines of IR that define {r}. {F} and {B} are the float and boolean vector types, and {f} is
-    the suffix of an intrinsic."""
+    the suffix of an intrinsic. None where the lines are generated, by `llvm/source.py`."""
     cuda: str
     """A C expression. {f} is the suffix of a maths function."""
 
@@ -39,7 +39,7 @@ def _extremum(name: str, predicate: str, symbol: str) -> Operation:
 
 def _rounding(dtype: str) -> Operation:
     """To the nearest value of a 16-bit dtype. Each back end has its own conversions."""
-    return Operation("f", "f", "astype", dtype, f"widen(narrow_to_{dtype}({{0}}))")
+    return Operation("f", "f", "astype", None, f"widen(narrow_to_{dtype}({{0}}))")
 
 
 OPERATIONS = {
@@ -54,7 +54,7 @@ OPERATIONS = {
     "minimum": _extremum("minimum", "olt", "<"),
     "zeros_like": Operation("f", "f", "zeros_like", "{r} = freeze {F} zeroinitializer", "0"),
     # The exponent is in (0, 1).
-    "root": Operation("ff", "f", "pow", "see llvm/root.py", "pow{f}({0}, {1})"),
+    "root": Operation("ff", "f", "pow", None, "pow{f}({0}, {1})"),
     "round_to_float16": _rounding("float16"),
     "round_to_bfloat16": _rounding("bfloat16"),
     "less": _infix("ff", "b", "less", "fcmp olt", "<"),

@@ -24,6 +24,8 @@ from .vectors import VECTOR_BYTES
 
 SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED = 1 << 13, 1 << 17, 32
 """Long chunks stream better, short ones share out better. A change alters how sums round."""
+ROOT_COST = 3
+"""An element of a pass with a general power takes as long as this many of another."""
 
 
 @cached
@@ -71,7 +73,10 @@ class LlvmRunner(FusedRunner):
             job.releases_gil = self.size > threads.ELEMENTS_WITH_GIL
             launch = self._on_selection(launcher().bind(job, held), job)
         else:
-            launch = threads.shared_launcher(job, chunks[:, 2], held)
+            has_root = any(each.operation == "root" for each in step.instructions)
+            launch = threads.shared_launcher(
+                job, chunks[:, 2] * (ROOT_COST if has_root else 1), held
+            )
         if not is_fixed and len(columns) < len(streams):
             cells = memoryview(streams).cast("B").cast("q")[len(columns) :]
             launch = _finding_memory(launch, find_slabs, cells, step.argument_count)

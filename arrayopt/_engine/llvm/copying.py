@@ -73,7 +73,7 @@ done:
 
 
 def _transpose(itemsize: int, side: int) -> str:
-    """Turns squares over in registers. The last square of a row or column overlaps its neighbour."""
+    """Turns squares over in registers. The last of a row or a column overlaps its neighbour."""
     vector, half = f"<{side} x i{8 * itemsize}>", side // 2
     lines, rounds = [], side.bit_length() - 1
     for k in range(side):
@@ -91,7 +91,9 @@ def _transpose(itemsize: int, side: int) -> str:
         lines.append(f"store {vector} %r{rounds}.{k}, ptr %to{k}, align 1")
     square = "\n  ".join(lines)
     return f"""
-define internal void @transpose{itemsize}(ptr %source, ptr %target, ptr %outer, ptr %inner) nounwind {{
+define internal void @transpose{itemsize}(
+  ptr %source, ptr %target, ptr %outer, ptr %inner
+) nounwind {{
 entry:
   {fields(_Axis, "outer", "length", "target")}
   {fields(_Axis, "inner", "length", "source")}

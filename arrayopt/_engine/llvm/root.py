@@ -13,7 +13,7 @@ def root_lines(vectors: Vectors, name: str, x: str, p: str) -> list[str]:
     spellings, number, integer = vectors.spellings(), vectors.constant, vectors.integer
     F, B, I, f = (spellings[key] for key in "FBIf")  # noqa: E741
     info = np.finfo(vectors.dtype)
-    fraction_bits, bias = info.nmant, info.maxexp - 1
+    fraction_bits = info.nmant
     small = "i32"  # converting 64-bit integers to floats is slow before AVX-512
     narrow = "trunc" if vectors.bits == 64 else "bitcast"
     # Adding this rounds to an integer, and leaves that integer in the low bits.
@@ -25,38 +25,43 @@ def root_lines(vectors: Vectors, name: str, x: str, p: str) -> list[str]:
     def bits_of(value: float) -> str:
         return integer(int(np.array(value, vectors.dtype).view(f"i{vectors.bits // 8}")))
 
-    def horner(name: str, variable: str, coefficients: list[float]) -> str:
-        lines, value = [], number(coefficients[-1])
-        for k in reversed(range(len(coefficients) - 1)):
-            target = f"{name}.{k}" if k else name
-            operands = f"{F} {value}, {F} {variable}, {F} {number(coefficients[k])}"
-            lines.append(f"{target} = call {F} @llvm.fmuladd.{f}({operands})")
-            value = target
+    def polynomial(name: str, x: str, coefficients: list[float]) -> str:
+        """Estrin's scheme. The pass is bound by the length of its chain of operations."""
+        lines, terms, level = [], list(map(number, coefficients)), 0
+        while len(terms) > 1:
+            if level:
+                lines.append(f"{name}.x{level} = fmul {F} {x}, {x}")
+                x = f"{name}.x{level}"
+            pairs = [
+                name if len(terms) == 2 else f"{name}.{level}.{k}" for k in range(len(terms) // 2)
+            ]
+            for pair, low, high in zip(pairs, terms[::2], terms[1::2], strict=False):
+                lines.append(f"{pair} = call {F} @llvm.fmuladd.{f}({F} {high}, {F} {x}, {F} {low})")
+            terms, level = pairs + terms[2 * len(pairs) :], level + 1
         return "\n  ".join(lines)
 
     text = f"""
   ; Split x into m in [sqrt(1/2), sqrt(2)) and e, lifting subnormal numbers first.
   %subnormal = fcmp olt {F} %x, {number(float(info.smallest_normal))}
-  %lift = select {B} %subnormal, {F} {number(2.0**64)}, {F} {number(1)}
-  %lifted = fmul {F} %x, %lift
+  %raised = fmul {F} %x, {number(2.0**64)}
+  %lifted = select {B} %subnormal, {F} %raised, {F} %x
   %bits = bitcast {F} %lifted to {I}
   %centred = sub {I} %bits, {bits_of(math.sqrt(0.5))}
   %exponent = ashr {I} %centred, {integer(fraction_bits)}
-  %exponent.bits = shl {I} %exponent, {integer(fraction_bits)}
+  %exponent.bits = and {I} %centred, {integer(-(1 << fraction_bits))}
   %m.bits = sub {I} %bits, %exponent.bits
   %m = bitcast {I} %m.bits to {F}
   %e.small = {narrow} {I} %exponent to {vectors.of(small)}
   %e.lifted = sitofp {vectors.of(small)} %e.small to {F}
-  %drop = select {B} %subnormal, {F} {number(64)}, {F} zeroinitializer
-  %e = fsub {F} %e.lifted, %drop
+  %e.dropped = fsub {F} %e.lifted, {number(64)}
+  %e = select {B} %subnormal, {F} %e.dropped, {F} %e.lifted
 
-  ; log2(m) is a series in s = (m - 1)/(m + 1).
+  ; log2(m) is s times a series in s², where s = (m - 1)/(m + 1).
   %below = fsub {F} %m, {number(1)}
   %above = fadd {F} %m, {number(1)}
   %s = fdiv {F} %below, %above
   %s2 = fmul {F} %s, %s
-  {horner("%series", "%s2", log_series)}
-  %log = fmul {F} %s, %series
+  {polynomial("%series", "%s2", log_series)}
 
   ; p's upper bits times e is exact, so a large e costs no accuracy.
   %p.bits = bitcast {F} %p to {I}
@@ -64,28 +69,28 @@ def root_lines(vectors: Vectors, name: str, x: str, p: str) -> list[str]:
   %upper = bitcast {I} %upper.bits to {F}
   %lower = fsub {F} %p, %upper
   %exact = fmul {F} %upper, %e
-  %lower.e = fmul {F} %lower, %e
-  %rest = call {F} @llvm.fmuladd.{f}({F} %p, {F} %log, {F} %lower.e)
-  %power = fadd {F} %exact, %rest
-  %shifted = fadd {F} %power, {number(rounder)}
+  ; The whole part comes from the series' first term, so that it need not wait for the others.
+  %ps = fmul {F} %p, %s
+  %e.rest = fmul {F} %lower, %e
+  %e.all = fadd {F} %exact, %e.rest
+  %rough = call {F} @llvm.fmuladd.{f}({F} %ps, {F} {number(log_series[0])}, {F} %e.all)
+  %shifted = fadd {F} %rough, {number(rounder)}
   %whole = fsub {F} %shifted, {number(rounder)}
   %exact.fraction = fsub {F} %exact, %whole
-  %fraction = fadd {F} %exact.fraction, %rest
-  {horner("%mantissa", "%fraction", exp_series)}
+  %e.fraction = fadd {F} %exact.fraction, %e.rest
+  %fraction = call {F} @llvm.fmuladd.{f}({F} %ps, {F} %series, {F} %e.fraction)
+  {polynomial("%mantissa", "%fraction", exp_series)}
 
-  ; Scale in two halves, since 2^whole itself may be out of range.
+  ; Add the whole part to the exponent. A subnormal x goes by way of a larger number again.
   %shifted.bits = bitcast {F} %shifted to {I}
-  %n = sub {I} %shifted.bits, {bits_of(rounder)}
-  %n.first = ashr {I} %n, {integer(1)}
-  %n.second = sub {I} %n, %n.first
-  %first.biased = add {I} %n.first, {integer(bias)}
-  %first.bits = shl {I} %first.biased, {integer(fraction_bits)}
-  %first = bitcast {I} %first.bits to {F}
-  %second.biased = add {I} %n.second, {integer(bias)}
-  %second.bits = shl {I} %second.biased, {integer(fraction_bits)}
-  %second = bitcast {I} %second.bits to {F}
-  %half.scaled = fmul {F} %mantissa, %first
-  %scaled = fmul {F} %half.scaled, %second
+  %n = shl {I} %shifted.bits, {integer(fraction_bits)}
+  %n.raised = add {I} %n, {integer(64 << fraction_bits)}
+  %scale = select {B} %subnormal, {I} %n.raised, {I} %n
+  %mantissa.bits = bitcast {F} %mantissa to {I}
+  %scaled.bits = add {I} %mantissa.bits, %scale
+  %scaled = bitcast {I} %scaled.bits to {F}
+  %dropped = fmul {F} %scaled, {number(2.0**-64)}
+  %power = select {B} %subnormal, {F} %dropped, {F} %scaled
 
   ; Zero, infinity and NaN give themselves; a negative number gives NaN.
   %positive = fcmp ogt {F} %x, zeroinitializer
@@ -93,7 +98,7 @@ def root_lines(vectors: Vectors, name: str, x: str, p: str) -> list[str]:
   %ordinary = and {B} %positive, %finite
   %negative = fcmp olt {F} %x, zeroinitializer
   %special = select {B} %negative, {F} {number(math.nan)}, {F} %x
-  %result = select {B} %ordinary, {F} %scaled, {F} %special"""
+  %result = select {B} %ordinary, {F} %power, {F} %special"""
     given = {"%x": x, "%p": p, "%result": name}
     text = re.sub(r"%[\w.]+", lambda found: given.get(found[0], f"{name}.{found[0][1:]}"), text)
     return [line.strip() for line in text.splitlines() if line]

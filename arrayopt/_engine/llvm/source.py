@@ -131,16 +131,8 @@ class _Kernel:
                 value = f"%vector{step.streams.index(detail)}"
             elif operation == "load":
                 lines += self.storage[detail].load(value, at[detail], mask)
-            elif operation == "root":
-                lines += root_lines(vectors, value, *(values[j] for j in operands))
-            elif operation.startswith("round_to_"):
-                lines += Storage(OPERATIONS[operation].llvm, vectors).round(
-                    value, values[operands[0]]
-                )
             else:
-                template = OPERATIONS[operation].llvm
-                text = template.format(*(values[j] for j in operands), r=value, **self.spellings)
-                lines += map(str.strip, text.splitlines())
+                lines += self._operation(operation, value, [values[j] for j in operands])
             values.append(value)
 
         for pointer in at.values() if step.sums and not masked else ():
@@ -157,6 +149,14 @@ class _Kernel:
             lines.append(f"%{block}.wide{k} = {widen} {F} {term} to {self.wide}")
             lines.append(f"%{block}.sum{k} = fadd {self.wide} %sum{k}, %{block}.wide{k}")
         return lines
+
+    def _operation(self, name: str, result: str, operands: list[str]) -> list[str]:
+        if template := OPERATIONS[name].llvm:
+            text = template.format(*operands, r=result, **self.spellings)
+            return list(map(str.strip, text.splitlines()))
+        if name == "root":
+            return root_lines(self.vectors, result, *operands)
+        return Storage(name.removeprefix("round_to_"), self.vectors).round(result, *operands)
 
     def _add_lanes(self, k: int) -> list[str]:
         """Fold a sum's lanes pairwise, in a fixed order, and store it."""
