@@ -215,3 +215,12 @@ def test_a_version_1_file_opens_and_resumes():
         opt.step(params, g)
     assert_close(params, [run.step(g) for g in grads][-1])
     assert_close(opt.averaged(params), run.averaged())
+
+
+def test_numpy_reads_every_layout_that_we_write(tmp_path):
+    x = np.arange(200_004.0).reshape(-1, 6)
+    params = [x, x.T, x[::-2, 1:], x[:, 0], x[:0], x[1, 1, ...], x.astype(">f4"), 1j * x, x > 9]
+    ao.save(tmp_path / "run.npz", ao.Optimizer(ao.SGD()), params)
+    with np.load(tmp_path / "run.npz") as members:
+        assert_same([members[f"array{i}"] for i in range(len(params))], params)
+    assert_same(ao.load(tmp_path / "run.npz")[1], params)

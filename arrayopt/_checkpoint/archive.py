@@ -1,5 +1,6 @@
 """The `.npz` file: written atomically, and read without trusting what it claims."""
 
+import io
 import json
 import math
 import os
@@ -12,6 +13,8 @@ from tokenize import TokenError
 from typing import IO, Any, TypeAlias
 
 import numpy as np
+
+from .._typing import cached
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
@@ -35,19 +38,44 @@ def write(file: File, header: Any, arrays: Arrays) -> None:
         **arrays,
     }
     if not isinstance(file, str | os.PathLike):
-        return np.savez(file, **members)
+        return _write(file, members)
     target = Path(file).resolve()  # a link keeps pointing at the checkpoint
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as stream:
             if target.exists():
                 shutil.copymode(target, draft)
-            np.savez(stream, **members)
+            _write(stream, members)
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _write(stream: IO[bytes], arrays: Arrays) -> None:
+    """What `np.savez` writes, without its copy of the data and its header made anew each time."""
+    with zipfile.ZipFile(stream, "w") as members:
+        for name, array in arrays.items():
+            data = array.ravel("A").view(np.uint8).data
+            with members.open(f"{name}.npy", "w", force_zip64=True) as member:
+                member.write(_spelt_header(array.shape, array.flags.fnc, array.dtype.str))
+                for start in range(0, len(data), _PIECE):
+                    member.write(data[start : start + _PIECE])
+
+
+@cached
+def _spelt_header(shape: tuple[int, ...], fortran: bool, dtype: str) -> bytes:
+    fields = {"descr": dtype, "fortran_order": fortran, "shape": shape}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()
+
+
+@cached
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    if np.lib.format.read_magic(stream := io.BytesIO(header)) != (1, 0):
+        raise ValueError("an array has an unknown version")
+    return np.lib.format.read_array_header_1_0(stream)
 
 
 def read(file: File) -> tuple[Any, Arrays]:
@@ -81,17 +109,17 @@ def _array(members: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray[Any,
     if member.file_size > member.compress_size * (1 if stored else _BEST_DEFLATION):
         raise ValueError(f"{name} claims more data than it holds")
     with members.open(member) as stream:
-        if np.lib.format.read_magic(stream) != (1, 0):
-            raise ValueError(f"{name} has an unknown version")
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+        start = stream.read(np.lib.format.MAGIC_LEN + 2)  # it ends with the length of the rest
+        header = start + stream.read(int.from_bytes(start[-2:], "little"))
+        shape, fortran, dtype = _parsed_header(header)
         if dtype.kind not in "biufc":
             raise ValueError(f"{name} does not hold numbers")
-        claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
+        claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - len(header)
         if claimed != held:
             raise ValueError(f"{name} claims {claimed} bytes of data, but holds {held}")
         data = np.empty(held, np.uint8)
-        for start in range(0, held, _PIECE):  # a short read does not fit, and so raises
-            data.data[start : start + _PIECE] = stream.read(_PIECE)
+        for first in range(0, held, _PIECE):  # a short read does not fit, and so raises
+            data.data[first : first + _PIECE] = stream.read(_PIECE)
         if stream.read(1):  # reaching the end is what tests the checksum
             raise ValueError(f"{name} holds more than it claims")
     return data.view(dtype).reshape(shape, order="F" if fortran else "C")
