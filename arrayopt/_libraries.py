@@ -12,6 +12,8 @@ import numpy as np
 from ._math import widest_float
 from ._typing import Array, Namespace
 
+_ANYWHERE = contextlib.nullcontext()
+
 
 class Library:
     """Any array API library whose arrays live in host memory or cannot be written."""
@@ -40,7 +42,7 @@ class Library:
 
     def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
         """The context in which to compute on a device's arrays."""
-        return contextlib.nullcontext()
+        return _ANYWHERE
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
         return self.xp.full(shape, value, dtype=self.dtype(dtype), device=device)

@@ -80,7 +80,7 @@ class Plan:
                 if self._projects:
                     self._project(movers, state.t, settings, numbers, arrays)
             finally:  # if the user's function raises, the rest of the step still stands whole
-                resting = [leaf for cohort in roll.resting for leaf in cohort.leaves]
+                resting = [i for cohort in roll.resting for i in cohort.leaves]
                 result = operands.finish(params, arrays, resting)
             return result
         finally:
@@ -163,12 +163,11 @@ class Plan:
 def _count_step(
     state: State, settings: Settings, numbers: Any, movers: list[Mover], writes: list[Prepared]
 ) -> None:
-    norm, scalars, i = None, state.scalars, 0
-    for _, _, (values, part) in writes:
+    norm, scalars = None, state.scalars
+    for i, (_, _, (values, part)) in enumerate(writes):
         if values:
             scalars = scalars.copy() if scalars is state.scalars else scalars
             scalars[movers[i][2]] = values
         norm = part if norm is None else math.hypot(norm, part)
-        i += 1  # noqa: SIM113 - enumerate would be a twentieth of a small step
     state.t, state.held, state.scalars = state.t + 1, 0, scalars
     state.report = settings, numbers, norm, scalars

@@ -153,9 +153,9 @@ def checkpoints(xs: Arrays, gs: Arrays, loads: bool) -> Contest:
     def save_by_torch(file: Any) -> None:
         torch.save([theirs.state_dict(), tensors], file)
 
-    if not loads:
-        return lambda: save(io.BytesIO()), [lambda: save_by_torch(io.BytesIO())]
     save(own := io.BytesIO()), save_by_torch(other := io.BytesIO())
+    if not loads:
+        return lambda: (own.seek(0), save(own)), [lambda: (other.seek(0), save_by_torch(other))]
     return partial(ao.load, own), [lambda: (other.seek(0), torch.load(other))]
 
 

@@ -1,5 +1,6 @@
 """Timing contenders in turns, and printing the results."""
 
+import gc
 import os
 import platform
 import statistics
@@ -45,10 +46,12 @@ def race(steps: dict[str, Step], rounds: int = 7, wait: Step = lambda: None) -> 
         step()  # compiles
     calls = {name: int(0.02 / seconds_a_call(step, 1)) for name, step in steps.items()}
     samples: dict[str, list[float]] = {name: [] for name in steps}
+    gc.freeze()  # or one contender would pay for collections among the frameworks' objects
     for _ in range(rounds):
         for name, step in steps.items():
             time.sleep(0.02)  # the last contender's threads may still be spinning
             samples[name].append(1e6 * seconds_a_call(step, calls[name]))
+    gc.unfreeze()
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,8 +20,8 @@ from .runner import Runner
 ALIGNMENT = 16
 """Each leaf's state starts at a multiple of this many elements."""
 
-Slab = tuple[Array, int]
-"""One field of every leaf of a store, and the aligned address at which its first leaf starts."""
+Slab = Array
+"""One field of every leaf of a store. The first leaf starts at its first aligned address."""
 
 
 class PackedStore(Store):
@@ -45,22 +45,21 @@ class PackedStore(Store):
 
     def slab(self, name: str) -> Slab:
         if name not in self.fields:
-            self.fields[name] = self.new_slab(True)
-        return self.fields[name]  # type: ignore[no-any-return]
+            self.fields[name] = self.new_slab(zeroed=True)
+        return self.fields[name]
 
     def own_copy(self, name: str) -> Slab:
         """Copy a field, once, leaving the old memory to the store that this one succeeds."""
         if name not in self.renewed:
-            new = self.new_slab(False)
+            new = self.new_slab()
             self.backend.copy(self._flat(new), self._flat(self.slab(name)))
             self.fields[name] = new
             self.renewed += (name,)
         return self.slab(name)
 
     def _flat(self, slab: Slab) -> Array:
-        array, address = slab
-        start = (address - self.backend.address(array)) // array.itemsize
-        return array[start : start + self.offsets[-1]]
+        start = -self.backend.address(slab) % self.backend.slab_alignment // slab.itemsize
+        return slab[start : start + self.offsets[-1]]
 
     def read(self, name: str, slot: int) -> Array:
         leaf, start = self.leaves[slot], self.offsets[slot]
@@ -122,38 +121,37 @@ class FusedRunner(Runner):
         chunks[:, 5] = np.arange(len(selection)) * width
         return chunks
 
-    def slab_finder(self, step: Pass) -> Callable[[Sequence[Array]], list[Slab]]:
-        """A function from a pass's vectors to the memory behind each stream but its columns."""
+    def slab_finder(self, step: Pass) -> Callable[[], list[Slab]]:
+        """A function that gives the memory behind a pass's streams of state and scratch."""
         streams = [stream for stream in step.streams if stream.kind == "state"]
         scratch = [self.scratch.slab(s.name) for s in step.streams if s.kind == "scratch"]
         renewed = [s.name for s in streams if s.written and not self.in_place]
         kept = [s.name for s in streams if not s.written or self.in_place]
         writes_all = len(self.rows) == len(self.store.leaves) and not self.is_sparse
 
-        def find(vectors: Sequence[Array]) -> list[Slab]:
+        def find() -> list[Slab]:
             store, fields, slabs = self.store, self.store.fields, []
             for name in kept:
-                slabs.append(fields.get(name) or store.slab(name))
+                slabs.append(fields[name] if name in fields else store.slab(name))
             for name in renewed:
-                fields[name] = slab = store.new_slab(False) if writes_all else store.own_copy(name)
+                fields[name] = slab = store.new_slab() if writes_all else store.own_copy(name)
                 slabs.append(slab)
-            slabs += scratch
-            for vector in vectors:
-                slabs.append((vector, self.backend.address(vector)))
-            return slabs
+            return slabs + scratch
 
         return find
 
 
 class FusedBackend(Backend):
     writes_by_address = True
+    slab_alignment = 1
+    """In bytes, where the allocator's own is not enough."""
 
     def store(self, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]) -> Store:
         return PackedStore(self, leaves, extents)
 
     @abstractmethod
-    def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
-        """A function that allocates a slab, zeroed if its argument is true."""
+    def slab_maker(self, size: int, like: Leaf) -> Callable[..., Slab]:
+        """A function that allocates a slab, and takes `zeroed=False`."""
 
     def address(self, array: Array) -> int:
         return self.library.address(array)

@@ -80,10 +80,10 @@ class CudaRunner(FusedRunner):
         addresses = packed["addresses"].reshape(-1)[: len(table.addresses)]
         find_slabs, whole = self.slab_finder(step), step.whole_sums
 
-        def point_at_memory(vectors: Sequence[Array]) -> list[Slab]:
-            slabs = find_slabs(vectors)
-            streams[:] = columns + [address for _, address in slabs]
-            return slabs
+        def point_at_memory(vectors: Sequence[Array]) -> list[Array]:
+            memory = [*find_slabs(), *vectors]
+            streams[:] = columns + [array.data.ptr for array in memory]
+            return memory
 
         fixed = point_at_memory(()) if self.in_place and not step.has_vectors else None
 
@@ -129,13 +129,12 @@ class CudaBackend(FusedBackend):
     ) -> Runner:
         return CudaRunner(table, store, rows, in_place)
 
-    def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
+    def slab_maker(self, size: int, like: Leaf) -> Callable[..., Slab]:
         cupy = self.library.cupy
 
-        def make(zeroed: bool) -> Slab:
+        def make(zeroed: bool = False) -> Slab:
             with cupy.cuda.Device(like.device):
-                array = (cupy.zeros if zeroed else cupy.empty)(size, like.dtype)
-            return array, array.data.ptr
+                return (cupy.zeros if zeroed else cupy.empty)(size, like.dtype)
 
         return make
 

@@ -57,6 +57,9 @@ class LlvmRunner(FusedRunner):
         partials = np.zeros((len(chunks), len(step.sums)))
         job = Job(
             kernel=code.address("kernel"),
+            column_count=len(columns),
+            slab_count=sum(stream.kind in ("state", "scratch") for stream in step.streams),
+            argument_count=step.argument_count,
             streams=ctypes.addressof(streams),
             arguments=ctypes.addressof(arguments),
             chunks=chunks.ctypes.data,
@@ -64,28 +67,27 @@ class LlvmRunner(FusedRunner):
             partials=partials.ctypes.data,
             sum_count=len(step.sums),
         )
-        find_slabs, is_fixed = self.slab_finder(step), self.in_place and not step.has_vectors
-        slabs = find_slabs(()) if is_fixed else []
-        for i, (_, address) in enumerate(slabs, len(columns)):
-            streams[i] = address
-        held = code, streams, arguments, chunks, partials, table.addresses, slabs
+        held = code, streams, arguments, chunks, partials, table.addresses
         if self.is_sparse:
             job.releases_gil = self.size > threads.ELEMENTS_WITH_GIL
             launch = self._on_selection(launcher().bind(job, held), job)
         else:
-            has_root = any(each.operation == "root" for each in step.instructions)
-            launch = threads.shared_launcher(
-                job, chunks[:, 2] * (ROOT_COST if has_root else 1), held
-            )
-        if not is_fixed and len(columns) < len(streams):
-            cells = memoryview(streams).cast("B").cast("q")[len(columns) :]
-            launch = _finding_memory(launch, find_slabs, cells, step.argument_count)
+            cost = ROOT_COST if any(each.operation == "root" for each in step.instructions) else 1
+            launch = threads.shared_launcher(job, cost * chunks[:, 2], held)
+        if job.slab_count:
+            launch = self._on_slabs(launch, step)
         if step.per_array_sums:
             launch = self._with_array_sums(launch, step, partials)
         return launch
 
+    def _on_slabs(self, launch: Launch, step: Pass) -> Launch:
+        find_slabs = self.slab_finder(step)
+        if self.in_place:
+            return functools.partial(launch, *find_slabs())
+        return lambda *arguments: launch(*find_slabs(), *arguments)
+
     def _on_selection(self, launch: Launch, job: Job) -> Launch:
-        def launch_on_selection(*numbers: float) -> tuple[Any, ...]:
+        def launch_on_selection(*arguments: Any) -> tuple[Any, ...]:
             if self._selected[0] is not self.selection:
                 self._selected = self.selection, self.selected_chunks()
             chunks, address = self._selected[1], self.backend.address
@@ -95,7 +97,7 @@ class LlvmRunner(FusedRunner):
                 len(chunks),
                 address(partials),
             )
-            return launch(*numbers)
+            return launch(*arguments)
 
         return launch_on_selection
 
@@ -114,20 +116,8 @@ class LlvmRunner(FusedRunner):
         return launch_and_add
 
 
-def _finding_memory(
-    launch: Launch, find_slabs: Callable[..., list[Slab]], cells: Any, numbers: int
-) -> Launch:
-    def launch_on_current_memory(*arguments: Any) -> tuple[Any, ...]:
-        slabs = find_slabs(arguments[numbers:])
-        for i, slab in enumerate(slabs):
-            cells[i] = slab[1]
-        return launch(*arguments[:numbers])
-
-    return launch_on_current_memory
-
-
 class LlvmBackend(FusedBackend):
-    name = "llvm"
+    name, slab_alignment = "llvm", VECTOR_BYTES
 
     def address(self, array: Array) -> int:
         return ArrayHeader.from_address(id(array)).data  # type: ignore[no-any-return]
@@ -145,16 +135,10 @@ class LlvmBackend(FusedBackend):
     def stager(self, staged: Mapping[int, Staged], addresses: NDArray[np.int64]) -> Stager:
         return NativeStager(self, staged, addresses)
 
-    def slab_maker(self, size: int, like: Leaf) -> Callable[[bool], Slab]:
-        dtype, header_at = np.dtype(like.dtype), ArrayHeader.from_address
+    def slab_maker(self, size: int, like: Leaf) -> Callable[..., Slab]:
+        dtype = np.dtype(like.dtype)
         padded = size + VECTOR_BYTES // dtype.itemsize
-
-        def make(zeroed: bool) -> Slab:
-            array = np.zeros(padded, dtype) if zeroed else np.empty(padded, dtype)
-            address = header_at(id(array)).data
-            return array, address + -address % VECTOR_BYTES
-
-        return make
+        return lambda zeroed=False: (np.zeros if zeroed else np.empty)(padded, dtype)
 
     def empty(self, leaf: Leaf) -> Array:
         return np.empty(leaf.shape, leaf.dtype, leaf.order)

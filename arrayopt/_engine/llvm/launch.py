@@ -3,14 +3,19 @@
 import ctypes
 import functools
 
-from .jit import BUILTIN_PROLOGUE, Builtin, fields
+from .headers import ArrayHeader
+from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields
+from .vectors import VECTOR_BYTES
 
 
 class Job(ctypes.Structure):
     _fields_ = (
         ("kernel", ctypes.c_void_p),
         ("streams", ctypes.c_void_p),
+        ("column_count", ctypes.c_int64),  # the first streams, which stay as they are
+        ("slab_count", ctypes.c_int64),
         ("arguments", ctypes.c_void_p),
+        ("argument_count", ctypes.c_int64),
         ("chunks", ctypes.c_void_p),
         ("chunk_count", ctypes.c_int64),
         ("partials", ctypes.c_void_p),  # a row of sums for each chunk
@@ -82,9 +87,43 @@ done:
   ret double %sum
 }}
 
+; Notes the launch's argument number %i: it takes its slabs, then its numbers, then its vectors.
+define internal void @unpack(ptr %job, ptr %object, i64 %i) nounwind {{
+entry:
+  {fields(Job, "job", "streams", "column_count", "slab_count", "arguments", "argument_count")}
+  %k = sub i64 %i, %job.slab_count
+  %is_number = icmp ult i64 %k, %job.argument_count
+  br i1 %is_number, label %number, label %array
+number:
+  %value = call double @PyFloat_AsDouble(ptr %object)
+  %value.at = getelementptr double, ptr %job.arguments, i64 %k
+  store double %value, ptr %value.at
+  ret void
+array:
+  {field_addresses(ArrayHeader, "object", "data")}
+  %address = load i64, ptr %object.data.at
+  %padded = add i64 %address, {VECTOR_BYTES - 1}
+  %aligned = and i64 %padded, {-VECTOR_BYTES}
+  %is_slab = icmp slt i64 %k, 0
+  %start = select i1 %is_slab, i64 %aligned, i64 %address
+  %skipped = select i1 %is_slab, i64 0, i64 %job.argument_count
+  %among_arrays = sub i64 %i, %skipped
+  %stream = add i64 %among_arrays, %job.column_count
+  %start.at = getelementptr i64, ptr %job.streams, i64 %stream
+  %noted = load i64, ptr %start.at
+  %is_noted = icmp eq i64 %noted, %start
+  br i1 %is_noted, label %done, label %note
+note:
+  ; Only on a change, since a store takes the line out of the workers' caches.
+  store i64 %start, ptr %start.at
+  br label %done
+done:
+  ret void
+}}
+
 define ptr @launch(ptr %self, ptr %args, i64 %count) nounwind {{
 entry:{BUILTIN_PROLOGUE}
-  {fields(Job, "context", "arguments", "sum_count", "releases_gil")}
+  {fields(Job, "context", "sum_count", "releases_gil")}
   br label %unpack.test
 unpack.test:
   %i = phi i64 [0, %entry], [%i.next, %unpack]
@@ -93,9 +132,7 @@ unpack.test:
 unpack:
   %object.at = getelementptr ptr, ptr %args, i64 %i
   %object = load ptr, ptr %object.at
-  %number = call double @PyFloat_AsDouble(ptr %object)
-  %number.at = getelementptr double, ptr %context.arguments, i64 %i
-  store double %number, ptr %number.at
+  call void @unpack(ptr %context, ptr %object, i64 %i)
   %i.next = add i64 %i, 1
   br label %unpack.test
 unpacked:

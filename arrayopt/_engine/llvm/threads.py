@@ -45,10 +45,10 @@ def shared_launcher(job: Job, lengths: NDArray[np.int64], *keep_alive: Any) -> L
     job.seats, job.share = ctypes.addressof(pool.seats), pool.code.address("share")
     launch = launcher().bind(job, keep_alive, shares)
 
-    def launch_on_pool(*numbers: float) -> tuple[float, ...]:
+    def launch_on_pool(*arguments: Any) -> tuple[float, ...]:
         if len(pool.workers) + 1 < count:  # a fork ends the workers
             pool.staff(count)
-        return launch(*numbers)  # type: ignore[no-any-return]
+        return launch(*arguments)  # type: ignore[no-any-return]
 
     return launch_on_pool
 
