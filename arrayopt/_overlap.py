@@ -84,14 +84,16 @@ class OverlapGuard:
 
     def inputs_at_risk(self, addresses: list[int]) -> list[int]:
         """Refuse parameters that overlap, and find the inputs that the step would overwrite."""
-        if addresses == self._clear or not self._parameters:
+        if not self._parameters:
             return []
         if (own := addresses[: len(self._paths)]) != self._approved:
             placed = [
                 Placed(own[i] + f.low, self._paths[i], f) for i, f in self._parameters.items()
             ]
             self._regions, self._approved = Regions(placed), own
-            self._on_approval(self._regions.starts, self._regions.ends)
+        self._on_approval(self._regions.starts, self._regions.ends)
+        if addresses == self._clear:
+            return []
         at_risk = [
             i
             for i, f in self._inputs.items()

@@ -8,6 +8,7 @@ from .timing import describe_machine
 SECTIONS = [
     "steps",
     "interfaces",
+    "scaling",
     "options",
     "catalogue",
     "yellowfin",

@@ -102,6 +102,11 @@ def other_gradients(xs: Arrays, gs: Arrays) -> Step:
     return in_turns(xs, [gs, fresh(gs)])
 
 
+def other_parameters(xs: Arrays, gs: Arrays) -> Step:
+    opt, turns = ao.Optimizer(ao.Adam()), itertools.cycle([xs, fresh(xs)])
+    return lambda: opt.step(next(turns), gs)
+
+
 def some_none(xs: Arrays, gs: Arrays) -> Step:
     return in_turns(xs, [[None, *gs[1:]], [*gs[:-1], None]])
 
@@ -169,6 +174,7 @@ class Way(NamedTuple):
 WAYS = {
     "step": Way(laid_out),
     "other gradient arrays each time": Way(beside_dense(other_gradients)),
+    "other parameter arrays each time": Way(beside_dense(other_parameters)),
     "other None gradients each time": Way(beside_dense(some_none)),
     "nested dicts": Way(beside_dense(nested)),
     "groups": Way(partial(laid_out, groups={"*0": {"lr": 1e-4}})),

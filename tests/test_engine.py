@@ -16,7 +16,7 @@ import pytest
 from array_api_compat import array_namespace
 
 import arrayopt as ao
-from arrayopt._engine.llvm import backend, headers, threads
+from arrayopt._engine.llvm import backend, numpy_abi, threads
 from arrayopt._engine.operations import OPERATIONS
 from arrayopt._ranges import Rate
 
@@ -115,14 +115,14 @@ def test_changing_hyperparameters_compiles_nothing(make, monkeypatch):
 
 def test_array_headers_are_where_we_read_them():
     array = np.zeros((6, 5), "f4")[1::2]
-    header = headers.ArrayHeader.from_address(id(array))
+    header = numpy_abi.ArrayHeader.from_address(id(array))
     assert (header.type, header.dtype) == (id(np.ndarray), id(array.dtype))
     assert (header.data, header.ndim, header.flags) == (array.ctypes.data, 2, array.flags.num)
-    assert header.flags == headers.ALIGNED | headers.WRITEABLE
+    assert header.flags == numpy_abi.ALIGNED | numpy_abi.WRITEABLE
     for address, expected in ((header.shape, array.shape), (header.strides, array.strides)):
         assert tuple((ctypes.c_int64 * 2).from_address(address)) == expected
     dtypes = [np.dtype(name) for name in ("<f4", ">f4", "i4", "f8", "i8", "c8")]
-    assert len({headers.DtypeHeader.from_address(id(d)).identity for d in dtypes}) == len(dtypes)
+    assert len({numpy_abi.DtypeHeader.from_address(id(d)).identity for d in dtypes}) == len(dtypes)
 
 
 def large_run(seed=0):

@@ -244,3 +244,33 @@ def test_any_view_gives_the_bits_of_a_dense_array(shape, dtype, data):
 def test_a_transposed_gradient(shape, dtype):
     g = (np.arange(np.prod(shape)) % 2039).astype(dtype).reshape(shape[::-1]).T
     assert_same(ao.Optimizer(ao.SGD(lr=1, maximize=True)).step(np.zeros(shape, dtype), g), g)
+
+
+@settings(max_examples=100)
+@given(st.lists(st.lists(st.integers(0, 40), min_size=6, max_size=6), min_size=2, max_size=8))
+def test_overlaps_are_found_wherever_the_arrays_move(view_way, all_starts):
+    """Three parameters and three gradients, all views of one buffer, with an empty leaf between."""
+    expected, opt = np.arange(48.0), view_way.optimizer(ao.SGD(lr=1))
+    buffer, empty = view_way.arrays([expected, np.zeros(0)])
+    for starts in [*all_starts, *all_starts]:
+        places = [np.arange(start, start + 6, 2) for start in starts]
+        views = [buffer[start : start + 6 : 2] for start in starts[:3]]
+        views += [buffer[start : start + 3] for start in starts[3:]]
+        params, grads = ([part[0], empty, *part[1:]] for part in (views[:3], views[3:]))
+        if len(np.unique(places[:3])) < 9:
+            with pytest.raises(ValueError, match="share memory"):
+                opt.step(params, grads)
+        else:
+            opt.step(params, grads)
+            expected[places[:3]] -= [expected[start : start + 3].copy() for start in starts[3:]]
+        assert_same(view_way.numpy(buffer), expected)
+
+
+@given(st.lists(st.permutations(range(8)), min_size=2, max_size=6), st.integers(0, 7))
+def test_a_gradient_is_copied_wherever_its_parameter_has_moved(orders, shared):
+    expected, opt = np.arange(32.0).reshape(8, 4), ao.Optimizer(ao.SGD(lr=1))
+    buffer = expected.copy()
+    for order in orders:
+        opt.step([buffer[i] for i in order[:3]], [buffer[shared]] * 3)
+        expected[order[:3]] -= expected[shared].copy()
+        assert_same(buffer, expected)

@@ -16,9 +16,10 @@ from ..reader import Expected, Reader
 from ..runner import Runner
 from ..stager import Staged, Stager
 from . import source, threads
-from .headers import ArrayHeader, NativeReader, header_of
+from .headers import NativeReader, header_of
 from .jit import NativeCode
 from .launch import Job, launcher
+from .numpy_abi import ArrayHeader
 from .staging import NativeStager
 from .vectors import VECTOR_BYTES
 

@@ -3,8 +3,8 @@
 import ctypes
 import functools
 
-from .headers import ArrayHeader
 from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields
+from .numpy_abi import ArrayHeader
 from .vectors import VECTOR_BYTES
 
 
