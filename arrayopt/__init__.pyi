@@ -1,5 +1,6 @@
 from . import rules, schedules
 from ._checkpoint import load, save
+from ._direct import update_rule
 from ._errors import NonFiniteError
 from ._explain import explain
 from ._math import (
@@ -12,7 +13,6 @@ from ._math import (
     rms,
     scalar_function,
     totals,
-    update_rule,
 )
 from ._optimizer import Optimizer
 from ._policy import Policy

@@ -7,7 +7,6 @@ from typing import Any
 from ._dtypes import PARTS, precision
 from ._engine.backend import Backend, Leaf, Store
 from ._engine.program import Program
-from ._engine.runner import Runner
 from ._errors import leaf_name
 from ._math import Extent
 from ._modes import CHANGE, UPDATE
@@ -26,11 +25,25 @@ class Cohort:
     So when `None` gradients come and go, cohorts soon stop splitting, and only rest or move.
     """
 
-    def __init__(self, runner: Runner, block: int, group: int, recipe: Recipe, own: Group) -> None:
-        self.runner, self.block, self.group, self._recipe = runner, block, group, recipe
-        self.leaves = [leaf for leaf, _ in runner.rows]
-        self.tuner, self.is_frozen, self._averages = own.tuner, own.frozen, own.averages
-        self.takes_gradients = "g" in dict(recipe.columns)
+    def __init__(
+        self,
+        operands: Operands,
+        rows: list[tuple[int, int]],
+        store: Store,
+        store_number: int,
+        group: Group,
+        shown_dtype: str,
+    ) -> None:
+        self.leaves = [leaf for leaf, _ in rows]
+        first, mode = self.leaves[0], operands.mode
+        self.store_number, self.group = store_number, operands.groups[first]
+        self.tuner, self.is_frozen, self._averages = group.tuner, group.frozen, group.averages
+        self.runner = operands.backend.runner(operands.table, store, rows, mode is not UPDATE)
+        columns = operands.formats(first)
+        self.takes_gradients = "g" in dict(columns)
+        self._recipe = Recipe(
+            group.form, columns, shown_dtype, mode is CHANGE, self.runner.is_sparse
+        )
 
     @cached_property
     def program(self) -> Program:
@@ -66,31 +79,18 @@ def form_cohorts(
         narrowest[group.tuner] = min(precision(dtype), narrowest.get(group.tuner, "float64"))
 
     cohorts: list[Cohort] = []
-    new, in_place = State(), operands.mode is not UPDATE
-    counts: list[Count] = []
+    new, counts = State(), []
     for (number, dtype, _), block in blocks.items():
-        group, own = settings.groups[number], tuple(leaves[i] for i in block)
+        group = settings.groups[number]
         members = _members(block, operands, state.records)
+        counts += [_count(leaves[rows[0][0]], group, state, new.scalars) for rows in members]
+        store = _store(state, operands.backend, tuple(leaves[i] for i in block), group.extents)
+        shown = narrowest[group.tuner] if group.rule.spans_model else precision(dtype)
         for rows in members:
-            record = state.records.get(path := leaves[rows[0][0]].path, Record())
-            before = state.count_of(record)
-            record.check_rule(path, group.rule_name, before.at(state.t))
-            counts.append(_count(before, group, len(counts), state, new.scalars))
-            for i, _ in rows:
-                new.records[leaves[i].path] = Record(
-                    leaves[i].shape, dtype, group.rule_name, len(counts) - 1
-                )
-        new.stores.append(store := _store(state, operands.backend, own, group.extents))
-        for rows in members:
-            recipe = Recipe(
-                group.form,
-                operands.formats(rows[0][0]),
-                narrowest[group.tuner] if group.rule.spans_model else precision(dtype),
-                operands.mode is CHANGE,
-                rows[0][0] in operands.table.selections,
-            )
-            runner = operands.backend.runner(operands.table, store, rows, in_place)
-            cohorts.append(Cohort(runner, len(new.stores) - 1, number, recipe, group))
+            for leaf in (leaves[i] for i, _ in rows):
+                new.records[leaf.path] = Record(leaf.shape, dtype, group.rule_name, len(cohorts))
+            cohorts.append(Cohort(operands, rows, store, len(new.stores), group, shown))
+        new.stores.append(store)
     new.counts, new.records = tuple(counts), dict(sorted(new.records.items()))
     return cohorts, new
 
@@ -116,15 +116,14 @@ def _members(
     return list(members.values())
 
 
-def _count(
-    before: Count, group: Group, number: int, state: State, scalars: dict[str, Any]
-) -> Count:
-    """A cohort's count under its present settings. Its rule's values are put in `scalars`."""
-    steps = before.at(state.t)
+def _count(leaf: Leaf, group: Group, state: State, scalars: dict[str, Any]) -> Count:
+    """The count of a leaf's cohort under its present settings. Its values are put in `scalars`."""
+    before = state.count_of(record := state.records.get(leaf.path, Record()))
+    record.check_rule(leaf.path, group.rule_name, steps := before.at(state.t))
     if group.rule.spans_model:
         key = earlier_key = group.tuner
     else:
-        key, earlier_key = f"{COHORT_KEY}{number}", before.scalars if steps else ""
+        key, earlier_key = f"{COHORT_KEY}{len(scalars)}", before.scalars if steps else ""
     scalars[key] = scalars_of(state.scalars, earlier_key, group.rule)
     unaveraged = steps if before.unaveraged is None else before.unaveraged
     since = None if before.since is None else state.t

@@ -81,3 +81,9 @@ def as_dense(library: Library, leaf: Leaf, given: Any) -> Array:
         return _leaves.as_gradient(library, leaf, given)
     zeros = library.full(leaf.shape, 0.0, state_dtype(leaf.dtype), leaf.device)
     return library.put_rows(zeros, *compact(library, leaf, given), in_place=True)
+
+
+def checked_dense(library: Library, leaf: Leaf, given: Any) -> Array:
+    g = as_dense(library, leaf, given)
+    _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), given, g)
+    return g

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ._typing import Array, Namespace
+
 REAL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 PARTS = {"complex64": "float32", "complex128": "float64"}
 """A complex number is two real parameters."""
@@ -39,3 +41,12 @@ def precision(dtype: str) -> str:
 @functools.cache
 def itemsize(dtype: str) -> int:
     return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+def to_pairs(xp: Namespace, array: Array) -> Array:
+    """A complex array as real numbers, with a last axis for the two parts."""
+    return xp.stack([xp.real(array), xp.imag(array)], axis=-1)
+
+
+def from_pairs(xp: Namespace, pairs: Array, dtype: Any) -> Array:
+    return xp.astype(pairs[..., 0], dtype) + 1j * xp.astype(pairs[..., 1], dtype)

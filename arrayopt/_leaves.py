@@ -11,7 +11,7 @@ from ._engine.backend import Leaf
 from ._errors import leaf_name
 from ._libraries import NUMPY, Library, library_of
 from ._rows import is_sparse
-from ._trees import paths_of
+from ._trees import gradient_flattener, paths_of
 from ._typing import Array, Tree
 
 _NUMBER_DTYPES = ("float", "bfloat", "int", "uint")
@@ -31,6 +31,10 @@ class Model:
         self.leaves = [
             _describe(library, *each) for each in zip(self.paths, self.arrays, strict=True)
         ]
+
+    def gradients(self, grads: Tree) -> list[Any]:
+        """Each leaf's, as given."""
+        return gradient_flattener(self.structure, self.paths, grads)(grads)
 
 
 def _model_library(paths: Sequence[str], params: Sequence[Any]) -> Library:

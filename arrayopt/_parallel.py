@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _leaves
-from ._compaction import as_dense
+from ._compaction import checked_dense
 from ._dtypes import state_dtype
 from ._engine.program import Prepared, Refused
-from ._errors import NonFiniteError, leaf_name
+from ._errors import NonFiniteError
 from ._libraries import to_numpy
 from ._modes import Mode
 from ._policy import Policy
@@ -20,7 +20,6 @@ from ._recipe import BAD_GRADIENT
 from ._settings import settings_of
 from ._state import State
 from ._step import take_step
-from ._trees import gradient_flattener
 from ._typing import Tree
 
 INLINE_VALUES = 62
@@ -138,15 +137,11 @@ class Ranks:
     def _averaged(self, policy: Policy, params: Tree, grads: Tree) -> Tree:
         """The mean over the ranks. A gradient that is None on only some counts there as zero."""
         model, settings = _leaves.Model(params), settings_of(policy)
-        library, given = (
-            model.library,
-            gradient_flattener(model.structure, model.paths, grads)(grads),
-        )
+        library, given = model.library, model.gradients(grads)
         own: dict[int, Any] = {}
         for i, group in enumerate(settings.assign(model.paths)):
             if given[i] is not None and not settings.groups[group].frozen:
-                own[i] = as_dense(library, leaf := model.leaves[i], given[i])
-                _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), given[i], own[i])
+                own[i] = checked_dense(library, model.leaves[i], given[i])
         start = [] if self._has_compared_replicas else model.arrays
         checksums = [zlib.crc32(to_numpy(x).tobytes()) for x in start]
         self._signature = self._signature, [leaf[:3] for leaf in model.leaves], checksums

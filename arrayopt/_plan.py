@@ -49,7 +49,7 @@ class Plan:
             roll = self._roll = call_roll(self._cohorts, source.counts, gaps, state.t, state.held)
         if self.mode is UPDATE:
             for cohort in self._cohorts:
-                cohort.runner.store = source.stores[cohort.block]
+                cohort.runner.store = source.stores[cohort.store_number]
         operands.table.arrays, movers = arrays, roll.movers
         try:
             try:

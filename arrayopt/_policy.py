@@ -10,9 +10,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from array_api_compat import array_namespace, device
 
+from ._direct import as_state
 from ._dtypes import dtype_name, precision
 from ._fields import Checked, fields_of, same_value
-from ._math import Extent, StartsAtX, as_state, extent_of
+from ._math import Extent, StartsAtX, extent_of
 from ._ranges import Averaging, Bounds, Choice, Count, Elements, Instance, Limit, Rate
 from ._typing import Array, Schedule, cached
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._dtypes import PARTS, state_dtype
-from .._math import Extent, from_pairs, to_pairs
+from .._dtypes import PARTS, from_pairs, state_dtype, to_pairs
+from .._math import Extent
 from .._typing import Array
 from .backend import Backend, Leaf, Store, Table
 from .operations import OPERATIONS

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._dtypes import PARTS, precision
+from .._dtypes import PARTS, from_pairs, precision, to_pairs
 from .._errors import leaf_name
 from .._libraries import to_numpy
-from .._math import from_pairs, to_pairs
 from .._typing import Array
 from .passes import Launch, Pass
 

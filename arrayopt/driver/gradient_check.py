@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from .. import _leaves
-from .._compaction import as_dense
+from .._compaction import checked_dense
 from .._dtypes import PARTS
 from .._errors import leaf_name
 from .._libraries import to_numpy
-from .._trees import gradient_flattener
 from .._typing import Tree
 from .objective import as_loss, objective, starting_point
 
@@ -73,12 +72,10 @@ def check_gradient(
         return max(errors)
 
     faults, worst = [], 0.0
-    gs = gradient_flattener(model.structure, model.paths, grads)(grads)
-    for i, (leaf, given) in enumerate(zip(model.leaves, gs, strict=True)):
+    for i, (leaf, given) in enumerate(zip(model.leaves, model.gradients(grads), strict=True)):
         if given is None or not leaf.size:
             continue
-        name, g = leaf_name(leaf.path, "grads"), to_numpy(as_dense(library, leaf, given))
-        _leaves.check_like(leaf, name, given, g)
+        name, g = leaf_name(leaf.path, "grads"), to_numpy(checked_dense(library, leaf, given))
         if (error := error_of(i, g)) > rtol:
             mistakes = {
                 "is conjugated (we need dL/dre + i·dL/dim)": g.conj(),

@@ -3,11 +3,9 @@
 from typing import Any
 
 from .. import _leaves
-from .._compaction import as_dense
-from .._errors import leaf_name
+from .._compaction import checked_dense
 from .._policy import Policy
 from .._settings import Group, settings_of
-from .._trees import gradient_flattener
 from .._typing import Array, Tree
 
 
@@ -17,21 +15,19 @@ class Stationarity:
     def __init__(self, params: Tree, gtol: float) -> None:
         model = _leaves.Model(params)
         self._gtol, self._library, self._leaves = gtol, model.library, model.leaves
-        self._structure, self._paths = model.structure, model.paths
+        self._model = model
         self._settings: Any = None
 
     def holds(self, policy: Policy, t: int, params: Tree, grads: Tree) -> bool:
         settings, library = settings_of(policy), self._library
         if settings is not self._settings:
-            self._settings, self._groups = settings, settings.assign(self._paths)
+            self._settings, self._groups = settings, settings.assign(self._model.paths)
         numbers = settings.at(t, None)
-        gs = gradient_flattener(self._structure, self._paths, grads)(grads)
-        xs = self._structure.flatten_up_to(params)
+        xs, gs = self._model.structure.flatten_up_to(params), self._model.gradients(grads)
         for leaf, x, given, i in zip(self._leaves, xs, gs, self._groups, strict=True):
             if given is None or settings.groups[i].frozen or not leaf.size:
                 continue
-            g = as_dense(library, leaf, given)
-            _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), given, g)
+            g = checked_dense(library, leaf, given)
             with library.on(leaf.device):
                 g = self._projected(settings.groups[i], numbers[i], leaf, x, g)
                 if not library.xp.max(abs(g)) <= self._gtol:

@@ -12,14 +12,15 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 
 from .._libraries import NUMPY, library_of, to_numpy
 from .._typing import Array
-from ._base import BaseMLP, on_host
+from ._base import on_host
+from ._training import TrainedMLP
 
 
 def _vector_if_column(y: Any) -> Any:
     return column_or_1d(y, warn=True) if y.ndim == 2 and y.shape[1] == 1 else y
 
 
-class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
+class MLPClassifier(ClassifierMixin, TrainedMLP):  # type: ignore[misc]
     """A network trained on the log-loss, for binary, multi-class or multi-label targets.
 
     `optimizer` is any policy, and Adam by default. The paths of the parameters are "coefs/0",
@@ -94,7 +95,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             return (library_of(p) or NUMPY).xp.log(p)
 
 
-class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
+class MLPRegressor(RegressorMixin, TrainedMLP):  # type: ignore[misc]
     """A network trained on the squared error, for one output or several.
 
     It takes the parameters of `MLPClassifier`. `hidden_layer_sizes=()` gives linear regression.

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import shrink, update_rule
+from .._direct import update_rule
+from .._math import shrink
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Rate
 from .._typing import Array
-from ._moments import moments, root_mean_square
+from ._moments import adam_direction, moments
 
 
 class AdamState(NamedTuple):
@@ -27,8 +28,8 @@ def adam(
     xp = array_namespace(x)
     m, v = moments(state, g, beta1, beta2)
     v_max = xp.maximum(state.v_max, v) if amsgrad else state.v_max
-    size = root_mean_square(v_max if amsgrad else v, t, beta2)
-    return -lr / (1 - beta1**t) * m / (size + eps), AdamState(m, v, v_max)
+    step = adam_direction(m, v_max if amsgrad else v, t, beta1, beta2, eps, times=-lr)
+    return step, AdamState(m, v, v_max)
 
 
 @update_rule

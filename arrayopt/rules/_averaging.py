@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from .._math import StartsAtX, ema, update_rule
+from .._direct import update_rule
+from .._math import StartsAtX, ema
 from .._policy import Policy, Wrapper
 from .._ranges import Count, Decay, Epsilon, Fraction, Integers, Interval, NonNegative, Rate
 from .._typing import Array, Schedule

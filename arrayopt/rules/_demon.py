@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from array_api_compat import array_namespace
 
-from .._math import ema, update_rule
+from .._direct import update_rule
+from .._math import ema
 from .._policy import Policy
 from .._ranges import Count, Decay, Epsilon, Rate
 from .._typing import Array

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import PerArray, ema, norm, update_rule
+from .._direct import update_rule
+from .._math import PerArray, ema, norm
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, NonNegative, Positive, Rate
 from .._typing import Array

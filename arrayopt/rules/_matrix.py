@@ -6,14 +6,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from array_api_compat import array_namespace, device
 
-from .._math import (
-    Summary,
-    array_function,
-    ema,
-    norm,
-    rms,
-    update_rule,
-)
+from .._direct import update_rule
+from .._math import Summary, array_function, ema, norm, rms
 from .._policy import Policy
 from .._ranges import (
     Count,

@@ -34,7 +34,8 @@ def root_mean_square(v: Array, t: int, beta2: float, eps_root: float = 0) -> Arr
 
 
 def adam_direction(
-    m: Array, v: Array, t: int, beta1: float, beta2: float, eps: float, eps_root: float = 0
-) -> Array:
-    """m̂/(√(v̂ + eps_root) + ε)."""
-    return 1 / (1 - beta1**t) * m / (root_mean_square(v, t, beta2, eps_root) + eps)
+    m: Array, v: Array, t: int, beta1: float, beta2: float, eps: float,
+    eps_root: float = 0, *, times: float = 1,
+) -> Array:  # fmt: skip
+    """times·m̂/(√(v̂ + eps_root) + ε). A factor given here costs no work for each element."""
+    return times / (1 - beta1**t) * m / (root_mean_square(v, t, beta2, eps_root) + eps)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import update_rule
+from .._direct import update_rule
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Exponent, Rate
 from .._typing import Array

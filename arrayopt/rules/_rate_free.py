@@ -5,7 +5,8 @@ from typing import Annotated, Any, NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import StartsAtX, scalar_function, totals, update_rule
+from .._direct import update_rule
+from .._math import StartsAtX, scalar_function, totals
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Interval, Positive, Rate
 from .._typing import Array, Schedule

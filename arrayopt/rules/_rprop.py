@@ -6,10 +6,8 @@ from typing import Annotated, NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import (
-    follow_rate,
-    update_rule,
-)
+from .._direct import update_rule
+from .._math import follow_rate
 from .._policy import Policy
 from .._ranges import (
     Interval,

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from math import cbrt, isfinite, nan, sqrt
 from typing import Any, NamedTuple
 
-from .._math import ema, follow_rate, scalar_function, totals, update_rule
+from .._direct import update_rule
+from .._math import ema, follow_rate, scalar_function, totals
 from .._policy import Policy
 from .._ranges import Count, Decay, Rate
 from .._typing import Array

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import ema, update_rule
+from .._direct import update_rule
+from .._math import ema
 from .._policy import Policy
 from .._ranges import Decay, Fraction, Rate
 from .._typing import Array

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._math import ema, scalar_function, totals, update_rule
+from .._direct import update_rule
+from .._math import ema, scalar_function, totals
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Rate
 from .._typing import Array

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from ..._typing import Array
 from ..reader import CHANGED, GAPS, MOVED, SAME, Expected, Reader
+from . import regions
 from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields
 from .numpy_abi import ALIGNED, WRITEABLE, ArrayHeader, DtypeHeader
 
-UNWATCHED, PARAMETER, GRADIENT = 0, 1, 2
-_BEYOND = 2**63 - 1
+PARAMETER, GRADIENT = 1, 2
+"""The roles of watched arrays."""
 
 
 class _Expected(ctypes.Structure):
@@ -41,14 +42,13 @@ class _Context(ctypes.Structure):
         ("addresses", ctypes.c_void_p),
         ("approved", ctypes.c_void_p),  # the addresses at which the parameters were disjoint
         ("parameters", ctypes.c_int64),  # they come first
-        ("bounds", ctypes.c_void_p),  # a start and an end for each region, in order
-        ("spare", ctypes.c_void_p),
-        ("regions", ctypes.c_int64),
+        ("regions", ctypes.c_void_p),
         ("none", ctypes.c_void_p),
     )
 
 
-_SOURCE = f"""
+_SOURCE = f"""{regions.SOURCE}
+
 define internal i1 @matches(ptr %array, ptr %want) nounwind {{
 entry:
   {fields(ArrayHeader, "array", "ndim", "shape", "strides", "dtype", "flags")}
@@ -85,50 +85,11 @@ no:
   ret i1 false
 }}
 
-; Finds the first region that ends after %start. The last region is beyond every address.
-define internal i1 @touches(ptr %context, i64 %start, i64 %end) nounwind {{
-entry:
-  {fields(_Context, "context", "bounds", "regions")}
-  br label %test
-test:
-  %low = phi i64 [0, %entry], [%low.next, %halve]
-  %high = phi i64 [%context.regions, %entry], [%high.next, %halve]
-  %open = icmp slt i64 %low, %high
-  br i1 %open, label %halve, label %found
-halve:
-  %twice = add i64 %low, %high
-  %middle = lshr i64 %twice, 1
-  %after = add i64 %middle, 1
-  %middle.at = getelementptr [2 x i64], ptr %context.bounds, i64 %middle, i32 1
-  %middle.end = load i64, ptr %middle.at
-  %before = icmp sle i64 %middle.end, %start
-  %low.next = select i1 %before, i64 %after, i64 %low
-  %high.next = select i1 %before, i64 %high, i64 %middle
-  br label %test
-found:
-  %region.at = getelementptr [2 x i64], ptr %context.bounds, i64 %low
-  %region = load i64, ptr %region.at
-  %touching = icmp slt i64 %region, %end
-  ret i1 %touching
-}}
-
-define internal i32 @compare(ptr %first, ptr %second) nounwind {{
-  %a = load i64, ptr %first
-  %b = load i64, ptr %second
-  %less = icmp slt i64 %a, %b
-  %greater = icmp sgt i64 %a, %b
-  %at_least = zext i1 %greater to i32
-  %order = select i1 %less, i32 -1, i32 %at_least
-  ret i32 %order
-}}
-
 ; Approves parameters that have moved, if their ranges are plainly apart. Otherwise changes nothing.
 define internal i1 @approve(ptr %context) nounwind {{
 entry:
-  {fields(_Context, "context", "expected", "addresses", "approved", "parameters")}
-  {fields(_Context, "context", "bounds", "spare", "regions")}
-  %were_approved = icmp ne i64 %context.regions, 0
-  br i1 %were_approved, label %gather, label %no
+  {fields(_Context, "context", "expected", "addresses", "approved", "parameters", "regions")}
+  br label %gather
 gather:
   %i = phi i64 [0, %entry], [%i.next, %gather]
   %found = phi i64 [0, %entry], [%count, %gather]
@@ -138,47 +99,27 @@ gather:
   %address = load i64, ptr %address.at
   %start = add i64 %address, %want.low
   %end = add i64 %address, %want.high
-  %start.at = getelementptr [2 x i64], ptr %context.spare, i64 %found, i32 0
-  %end.at = getelementptr [2 x i64], ptr %context.spare, i64 %found, i32 1
-  store i64 %start, ptr %start.at
-  store i64 %end, ptr %end.at
+  call void @propose(ptr %context.regions, i64 %found, i64 %start, i64 %end)
   %is_watched = icmp eq i32 %want.role, {PARAMETER}
   %kept = zext i1 %is_watched to i64
   %count = add i64 %found, %kept
   %i.next = add i64 %i, 1
-  %gather.more = icmp slt i64 %i.next, %context.parameters
-  br i1 %gather.more, label %gather, label %sort
-sort:
-  call void @qsort(ptr %context.spare, i64 %count, i64 16, ptr @compare)
-  %last.at = getelementptr [2 x i64], ptr %context.spare, i64 %count
-  store <2 x i64> splat (i64 {_BEYOND}), ptr %last.at, align 8
-  br label %test
-test:
-  %k = phi i64 [0, %sort], [%k.next, %next]
-  %k.next = add i64 %k, 1
-  %earlier.at = getelementptr [2 x i64], ptr %context.spare, i64 %k, i32 1
-  %later.at = getelementptr [2 x i64], ptr %context.spare, i64 %k.next, i32 0
-  %earlier = load i64, ptr %earlier.at
-  %later = load i64, ptr %later.at
-  %apart = icmp sle i64 %earlier, %later
-  br i1 %apart, label %next, label %no
-next:
-  %test.more = icmp slt i64 %k.next, %count
-  br i1 %test.more, label %test, label %yes
-yes:
-  store ptr %context.spare, ptr %context.bounds.at
-  store ptr %context.bounds, ptr %context.spare.at
-  store i64 %count, ptr %context.regions.at
+  %more = icmp slt i64 %i.next, %context.parameters
+  br i1 %more, label %gather, label %decide
+decide:
+  %apart = call i1 @adopt(ptr %context.regions, i64 %count)
+  br i1 %apart, label %note, label %done
+note:
   %bytes = mul i64 %context.parameters, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %context.approved, ptr %context.addresses, i64 %bytes, i1 0)
-  ret i1 true
-no:
-  ret i1 false
+  br label %done
+done:
+  ret i1 %apart
 }}
 
 define internal i64 @read_one(ptr %context, ptr %array, i64 %i) nounwind {{
 entry:
-  {fields(_Context, "context", "expected", "addresses", "approved", "none")}
+  {fields(_Context, "context", "expected", "addresses", "approved", "regions", "none")}
   %address.at = getelementptr i64, ptr %context.addresses, i64 %i
   %want = getelementptr [{ctypes.sizeof(_Expected)} x i8], ptr %context.expected, i64 %i
   {fields(_Expected, "want", "type", "axes", "may_be_none", "role", "low", "high")}
@@ -219,7 +160,7 @@ stays:
 apart:
   %start = add i64 %address, %want.low
   %end = add i64 %address, %want.high
-  %touching = call i1 @touches(ptr %context, i64 %start, i64 %end)
+  %touching = call i1 @touches(ptr %context.regions, i64 %start, i64 %end)
   br i1 %touching, label %moved, label %same
 same:
   ret i64 {SAME}
@@ -261,7 +202,6 @@ done:
   ret ptr %result
 }}
 
-declare void @qsort(ptr, i64, i64, ptr)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare i64 @PyList_Size(ptr)
 declare ptr @PyList_GetItem(ptr, i64)
@@ -299,22 +239,21 @@ class NativeReader(Reader):
         self._addresses = addresses
         self._approved = np.zeros_like(addresses)
         watched = [i for i, e in enumerate(expected) if e and e.watch and e.watch.is_parameter]
-        self._bounds = np.full((2, len(watched) + 1, 2), _BEYOND)
+        self._regions = regions.NativeRegions(len(watched))
         packed = {each: _pack(each) for each in set(expected)}
         table = (_Expected * len(expected))(*[packed[each][0] for each in expected])
-        self._context = _Context(
+        context = _Context(
             ctypes.addressof(table),
             len(expected),
             addresses.ctypes.data,
             self._approved.ctypes.data,
             max(watched, default=-1) + 1,
-            *(half.ctypes.data for half in self._bounds),
-            none=id(None),
+            ctypes.addressof(self._regions),
+            id(None),
         )
-        held = table, packed, addresses, self._approved, self._bounds
-        self.read = _builtin().bind(self._context, held)  # type: ignore[method-assign]
+        held = table, packed, addresses, self._approved, self._regions
+        self.read = _builtin().bind(context, held)  # type: ignore[method-assign]
 
     def approve(self, starts: list[int], ends: list[int]) -> None:
-        self._bounds[:, : len(starts) + 1] = np.transpose([[*starts, _BEYOND], [*ends, _BEYOND]])
-        self._context.regions = len(starts)
+        self._regions.assign(starts, ends)
         self._approved[:] = self._addresses
