@@ -116,8 +116,20 @@ def nested(xs: Arrays, gs: Arrays) -> Step:
     return partial(ao.Optimizer(ao.Adam()).step, *trees)
 
 
-def computing(xs: Arrays, gs: Arrays) -> Step:
-    return partial(ao.Optimizer(ao.Adam()).compute_step, xs, gs)
+def computing(xs: Arrays, gs: Arrays) -> Contest:
+    others = [by_hand.stepper(np, "Adam", xs, gs)]
+    if len(xs) <= peers.MOST_ARRAYS_TO_COMPILE:
+        _, *start = peers.from_optax(adam := optax.adam(1e-3), xs)
+        others.append(peers.jitted(lambda _, state, grads: adam.update(grads, state), *start, gs))
+    return partial(ao.Optimizer(ao.Adam()).compute_step, xs, gs), others
+
+
+def starting(xs: Arrays, gs: Arrays) -> Contest:
+    own, (_, tensors) = fresh(xs), in_torch(fresh(xs), gs)
+    return lambda: ao.Optimizer(ao.Adam()).step(own, gs), [
+        lambda: by_hand.stepper(np, "Adam", xs, gs)(),
+        lambda: torch.optim.Adam(tensors, fused=True).step(),
+    ]
 
 
 def updating(xs: Arrays, gs: Arrays) -> Contest:
@@ -133,9 +145,9 @@ def updating(xs: Arrays, gs: Arrays) -> Contest:
     return run, others
 
 
-def minimizing(xs: Arrays, gs: Arrays) -> Step:
+def minimizing(xs: Arrays, gs: Arrays, **options: Any) -> Step:
     steps = 100 if sum(x.size for x in xs) > 10**6 else 5000
-    run: Any = partial(ao.minimize, lambda _: (0.0, gs), xs, jac=True, maxiter=steps)
+    run: Any = partial(ao.minimize, lambda _: (0.0, gs), xs, jac=True, maxiter=steps, **options)
     run.steps = steps
     return run
 
@@ -178,9 +190,10 @@ WAYS = {
     "other None gradients each time": Way(beside_dense(some_none)),
     "nested dicts": Way(beside_dense(nested)),
     "groups": Way(partial(laid_out, groups={"*0": {"lr": 1e-4}})),
-    "compute_step": Way(beside_dense(computing), 32),
+    "compute_step": Way(computing),
     "update": Way(updating, 44),
     "minimize, a step": Way(beside_dense(minimizing)),
+    "minimize with gtol, a step": Way(beside_dense(partial(minimizing, gtol=1e-9))),
     "float64": Way(both(as_dtype("f8")), 64),
     "float16": Way(both(as_dtype("f2")), 32),
     "complex64": Way(both(as_dtype("c8")), 64),
@@ -190,6 +203,7 @@ WAYS = {
     "views of every other element": Way(partial(laid_out, x_form=every_other), 40),
     "views that lack a column": Way(partial(laid_out, x_form=all_but_a_column)),
     "Padam(partial=0.3)": Way(padam, 40),
+    "a new optimizer and its first step": Way(starting, None),
     "save, to memory": Way(partial(checkpoints, loads=False), None),
     "load, from memory": Way(partial(checkpoints, loads=True), None),
 }

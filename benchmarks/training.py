@@ -1,5 +1,5 @@
 """Microseconds for a whole iteration of a NumPy MLP with Adam, where the step's threads compete
-with those of BLAS; and milliseconds for two joblib workers to run 1,000 such iterations each."""
+with those of BLAS. One thread is timed twice, to show the noise. Then milliseconds for two joblib workers to run 1,000 such iterations each."""
 
 import os
 from collections.abc import Callable
@@ -47,11 +47,12 @@ def in_a_worker(threads: str) -> None:
 
 
 def main() -> None:
-    print_header("batch", "hidden units", "arrayopt", "arrayopt on one thread", "NumPy by hand")
-    for batch, hidden in ((32, 256), (200, 256), (200, 1024)):
+    print_header("batch", "hidden units", "arrayopt", "on one thread", "and again", "NumPy by hand")
+    for batch, hidden in ((8, 128), (32, 256), (200, 256), (200, 1024)):
         steps = {"threads": iteration(batch, hidden, ao.Optimizer(ao.Adam()).step)}
         with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # BLAS has read it already
-            steps["one"] = iteration(batch, hidden, ao.Optimizer(ao.Adam()).step)
+            for name in ("one", "again"):
+                steps[name] = iteration(batch, hidden, ao.Optimizer(ao.Adam()).step)
         steps["by hand"] = iteration(batch, hidden, pasted_adam())
         print_row(batch, hidden, *race(steps, rounds=15).values())
 

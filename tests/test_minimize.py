@@ -330,3 +330,13 @@ def test_check_gradient_names_the_leaf(path, spoil, message):
 
     with pytest.raises(ValueError, match=rf"^grads\['{path}'\] {message}[^;]*$"):
         ao.check_gradient(spoilt, True, x)
+
+
+def test_gtol_stops_at_the_first_step_at_which_every_entry_is_small():
+    """Each entry is in turn the largest, and the last to become small is the least at first."""
+    sizes = {"a": np.array([[100.0, 1], [0.1, 10]]), "b": np.array([0.01])}
+    shrinks = {"a": np.array([[0.1, 0.7], [0.8, 0.5]]), "b": np.array([0.9])}
+    result = ao.minimize(
+        None, sizes, ao.SGD(lr=1), jac=lambda x: {k: (1 - shrinks[k]) * x[k] for k in x}, gtol=1e-6
+    )
+    assert result.nit == np.ceil(np.log(1e-6 / 0.001) / np.log(0.9))

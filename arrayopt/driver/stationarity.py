@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from .. import _leaves
 from .._compaction import checked_dense
+from .._libraries import NUMPY
 from .._policy import Policy
 from .._settings import Group, settings_of
 from .._typing import Array, Tree
@@ -13,24 +16,36 @@ class Stationarity:
     """Whether the projected gradient is small: what the policy may not follow does not count."""
 
     def __init__(self, params: Tree, gtol: float) -> None:
-        model = _leaves.Model(params)
-        self._gtol, self._library, self._leaves = gtol, model.library, model.leaves
-        self._model = model
+        self._model, self._gtol = _leaves.Model(params), gtol
+        self._library = self._model.library
         self._settings: Any = None
+        self._witness: tuple[int, Any] | None = None
+        """The leaf and the flat index of an entry that was too large. It usually still is."""
 
     def holds(self, policy: Policy, t: int, params: Tree, grads: Tree) -> bool:
-        settings, library = settings_of(policy), self._library
+        settings, model, library = settings_of(policy), self._model, self._library
         if settings is not self._settings:
-            self._settings, self._groups = settings, settings.assign(self._model.paths)
-        numbers = settings.at(t, None)
-        xs, gs = self._model.structure.flatten_up_to(params), self._model.gradients(grads)
-        for leaf, x, given, i in zip(self._leaves, xs, gs, self._groups, strict=True):
-            if given is None or settings.groups[i].frozen or not leaf.size:
+            self._settings, self._groups = settings, settings.assign(model.paths)
+            self._witness = None
+        gs = model.gradients(grads)
+        if self._witness:
+            i, place = self._witness
+            is_plain = type(g := gs[i]) is np.ndarray and g.dtype.kind == "f" and g.size > place
+            if is_plain and abs(g.flat[place]) > self._gtol:
+                return False
+
+        numbers, xs = settings.at(t, None), model.structure.flatten_up_to(params)
+        for i, (leaf, number) in enumerate(zip(model.leaves, self._groups, strict=True)):
+            group = settings.groups[number]
+            if gs[i] is None or group.frozen or not leaf.size:
                 continue
-            g = checked_dense(library, leaf, given)
+            g = checked_dense(library, leaf, gs[i])
             with library.on(leaf.device):
-                g = self._projected(settings.groups[i], numbers[i], leaf, x, g)
-                if not library.xp.max(abs(g)) <= self._gtol:
+                sizes = abs(projected := self._projected(group, numbers[number], leaf, xs[i], g))
+                if not library.xp.max(sizes) <= self._gtol:
+                    varies = any(name != "lr" for _, name, _, _ in group.varying)
+                    if library is NUMPY and projected is g and not varies:
+                        self._witness = i, np.argmax(sizes)
                     return False
         return True
 

@@ -95,11 +95,13 @@ class Pool:
         with self._lock:
             while not self._take(self.seats):  # another thread's job is under way
                 time.sleep(0)
-            for me, worker in enumerate(self.workers, 1):
-                self._call_worker(self.seats, None, me)
-                worker.join()
-            self.workers = []
-            self.seats[0].status = sharing.WAITING
+            try:
+                for me, worker in enumerate(self.workers, 1):
+                    self._call_worker(self.seats, None, me)
+                    worker.join()
+                self.workers = []
+            finally:
+                self.seats[0].status = sharing.WAITING
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
