@@ -1,5 +1,6 @@
 """Microseconds for a whole iteration of a NumPy MLP with Adam, where the step's threads compete
-with those of BLAS. One thread is timed twice, to show the noise. Then milliseconds for two joblib workers to run 1,000 such iterations each."""
+with those of BLAS. One thread is timed twice, to show the noise. Then milliseconds for two joblib
+workers to run 1,000 such iterations each."""
 
 import os
 from collections.abc import Callable
