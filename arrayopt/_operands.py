@@ -60,7 +60,7 @@ class Operands:
         paths = [leaf.path for leaf in self.leaves]
         self._overlaps = OverlapGuard(paths, footprints, self._reader.approve)
         staged = {i: slot.staged for i, slot in enumerate(slots) if slot.staged}
-        self._stager = backend.stager(staged, self.table.addresses) if staged else None
+        self._stager = backend.stager(staged, self.table) if staged else None
         self.needs_finishing = self.mode is not STEP or any(s.is_written for s in staged.values())
         self._keeps_types = not any(slot.convert or slot.staged for slot in slots[:count])
 
@@ -78,6 +78,8 @@ class Operands:
         """Fill the table and return the arrays, or None if they differ from those checked."""
         if self.table.arrays:  # a step within a step, from the user's `project`
             return None
+        if self.table.pacer:
+            self.table.pacer()
         try:
             arrays = self._flatten_params(params) + self._flatten_grads(grads)
             compacted = None if self._is_plain else self._convert(arrays, settings)

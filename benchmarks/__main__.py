@@ -1,7 +1,8 @@
 """Print the project's performance tables, as Markdown."""
 
 import argparse
-import importlib
+import subprocess
+import sys
 
 from .timing import describe_machine
 
@@ -28,8 +29,10 @@ sections = parser.parse_args().sections or SECTIONS
 if unknown := set(sections) - {*SECTIONS, "gpu"}:
     parser.error(f"unknown section {min(unknown)!r}")
 
-print(describe_machine())
-for name in sections:
-    section = importlib.import_module(f".{name}", __package__)
-    print(f"\n## {name}\n\n{section.__doc__}\n")
-    section.main()
+RUN = """from benchmarks.{0} import __doc__, main
+print("\\n## {0}\\n\\n" + __doc__ + "\\n")
+main()"""
+
+print(describe_machine(), flush=True)
+for name in sections:  # each in a new process, free of the others' threads and memory
+    subprocess.run([sys.executable, "-c", RUN.format(name)], check=True)

@@ -46,6 +46,8 @@ class Table:
     arrays: list[Array] = field(default_factory=list)
     selections: dict[int, NDArray[np.int64]] = field(default_factory=dict)
     """For a leaf with a row-sparse gradient, the rows that its entry in "g" holds."""
+    pacer: Any = None
+    """Set by a back end that wants to be called at the start of each step."""
 
 
 class Store(ABC):
@@ -147,8 +149,8 @@ class Backend(ABC):
     def reader(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> Reader:
         return Reader(self.library, expected, addresses, self.writes_by_address)
 
-    def stager(self, staged: Mapping[int, Staged], addresses: NDArray[np.int64]) -> Stager:
-        return Stager(self, staged, addresses)
+    def stager(self, staged: Mapping[int, Staged], table: Table) -> Stager:
+        return Stager(self, staged, table.addresses)
 
     @abstractmethod
     def can_run_on(self, array: Array, leaf: Leaf) -> bool:

@@ -74,7 +74,7 @@ class LlvmRunner(FusedRunner):
             launch = self._on_selection(launcher().bind(job, held), job)
         else:
             cost = ROOT_COST if any(each.operation == "root" for each in step.instructions) else 1
-            launch = threads.shared_launcher(job, cost * chunks[:, 2], held)
+            launch = threads.shared_launcher(job, cost * chunks[:, 2], table, held)
         if job.slab_count:
             launch = self._on_slabs(launch, step)
         if step.per_array_sums:
@@ -133,8 +133,8 @@ class LlvmBackend(FusedBackend):
     def reader(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> Reader:
         return NativeReader(expected, addresses)
 
-    def stager(self, staged: Mapping[int, Staged], addresses: NDArray[np.int64]) -> Stager:
-        return NativeStager(self, staged, addresses)
+    def stager(self, staged: Mapping[int, Staged], table: Table) -> Stager:
+        return NativeStager(self, staged, table)
 
     def slab_maker(self, size: int, like: Leaf) -> Callable[..., Slab]:
         dtype = np.dtype(like.dtype)

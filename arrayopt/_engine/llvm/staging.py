@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._typing import Array
+from ..backend import Table
 from ..passes import Launch
 from ..stager import Staged, Stager
 from . import copying, threads
@@ -19,10 +20,8 @@ from .launch import Job
 class NativeStager(Stager):
     """Arrays that also change dtype or byte order are left to NumPy."""
 
-    def __init__(
-        self, backend: Any, staged: Mapping[int, Staged], addresses: NDArray[np.int64]
-    ) -> None:
-        super().__init__(backend, staged, addresses)
+    def __init__(self, backend: Any, staged: Mapping[int, Staged], table: Table) -> None:
+        super().__init__(backend, staged, addresses := table.addresses)
         native = {
             i: each
             for i, each in staged.items()
@@ -33,11 +32,15 @@ class NativeStager(Stager):
         self._given, own = np.zeros_like(addresses), np.zeros_like(addresses)
         own[self._places] = self._own_addresses
         written = {i: each for i, each in native.items() if each.is_written}
-        self._launch_in = self._launcher(native, self._given, own)
-        self._launch_out = self._launcher(written, own, self._given)
+        self._launch_in = self._launcher(native, self._given, own, table)
+        self._launch_out = self._launcher(written, own, self._given, table)
 
     def _launcher(
-        self, staged: Mapping[int, Staged], sources: NDArray[np.int64], targets: NDArray[np.int64]
+        self,
+        staged: Mapping[int, Staged],
+        sources: NDArray[np.int64],
+        targets: NDArray[np.int64],
+        table: Table,
     ) -> Launch:
         if not staged:
             return tuple
@@ -59,7 +62,7 @@ class NativeStager(Stager):
             chunk_count=len(chunks),
         )
         sizes = np.concatenate([part.sizes for part in parts])
-        return threads.shared_launcher(job, sizes, streams, sources, targets, chunks, parts)
+        return threads.shared_launcher(job, sizes, table, streams, sources, targets, chunks, parts)
 
     def copy_in(self, arrays: list[Array]) -> None:
         self._given[:] = self._addresses

@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backend import Table
 from ..passes import Launch
 from . import sharing
 from .jit import NativeCode, python_api
 from .launch import Job, launcher
+from .pacer import Pacer
 
 MAX_THREADS = 64
 ELEMENTS_PER_THREAD = 1 << 15
 """A thread is worth calling when it gets at least this many."""
+MOST_ELEMENTS_ALONE = 1 << 20
+"""A larger job is always shared: it would not stay in one core's cache anyway."""
 ELEMENTS_WITH_GIL = 1 << 13
 """A job of up to this many is over too soon to be worth releasing the GIL for."""
 CHUNK_OVERHEAD = 128
@@ -33,7 +37,7 @@ def available_threads() -> int:
     return max(1, min(usable or 1, cap, MAX_THREADS))
 
 
-def shared_launcher(job: Job, lengths: NDArray[np.int64], *keep_alive: Any) -> Launch:
+def shared_launcher(job: Job, lengths: NDArray[np.int64], table: Table, *keep_alive: Any) -> Launch:
     """Launches a job whose chunks have these lengths, on as many threads as it is worth."""
     size = int(lengths.sum())
     job.releases_gil, useful = size > ELEMENTS_WITH_GIL, size // ELEMENTS_PER_THREAD
@@ -50,7 +54,10 @@ def shared_launcher(job: Job, lengths: NDArray[np.int64], *keep_alive: Any) -> L
             pool.staff(count)
         return launch(*arguments)  # type: ignore[no-any-return]
 
-    return launch_on_pool
+    if size > MOST_ELEMENTS_ALONE:
+        return launch_on_pool
+    table.pacer = table.pacer or Pacer()
+    return table.pacer.pace(job, launch_on_pool)  # type: ignore[no-any-return]
 
 
 def _held_lock() -> int:
