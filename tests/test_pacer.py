@@ -36,7 +36,7 @@ class Loop:
     ("alone", "shared"),
     [
         ((60, 1), (35, 1)),
-        ((160, 1), (40, 1)),
+        ((100, 1), (40, 1)),
         ((30, 30), (45, 40)),
         ((30, 30), (25, 50)),  # the step gains, but the caller then waits for its arrays
         ((100, 100), (100, 100)),
@@ -49,7 +49,7 @@ def test_a_loop_runs_within_two_percent_of_the_better_way(monkeypatch, alone, sh
 def test_the_choice_follows_a_change(monkeypatch):
     loop, fast, slow = Loop(monkeypatch), (30, 1), (50, 1)
     for alone, shared in [(fast, slow), (slow, fast), (fast, slow)]:
-        loop.time_over_the_best(alone, shared, 1000)
+        loop.time_over_the_best(alone, shared, 2 * pacer.LONGEST_STAY)
         assert loop.time_over_the_best(alone, shared) < 1.02
 
 

@@ -12,9 +12,8 @@ from ..passes import Launch
 from .launch import Job
 
 TIMED_STEPS, SETTLING_STEPS = 5, 5
-TRIAL_SHARE = 0.01
-"""Trials come so seldom that they lose about this much of the time."""
-FIRST_STAY, SHORTEST_STAY, LONGEST_STAY_ALONE, LONGEST_STAY = 32, 256, 512, 4096
+FIRST_STAY, LONGEST_STAY = 32, 2048
+"""The steps between trials grow only while the choice stands, so a chance result is soon undone."""
 HANDICAP = 1.05
 """Threads must win clearly, since a median hides their rare long waits."""
 AFTERMATH = 4
@@ -27,7 +26,8 @@ class Pacer:
     def __init__(self) -> None:
         self.is_alone = False
         self._jobs: list[tuple[Job, int]] = []
-        self._steps_left, self._is_timing = FIRST_STAY, False
+        self._stay = self._steps_left = FIRST_STAY
+        self._is_timing = False
         self._began = self._busy = 0.0
         self._samples: list[tuple[float, float]] = []
         """For each timed step, the time in launches and the time outside them."""
@@ -67,11 +67,9 @@ class Pacer:
         costs = [busy + min(between, limit) for busy, between in self._samples]
         before, trial = median(costs[:TIMED_STEPS]), median(costs[TIMED_STEPS:])
         alone, shared = (trial, before) if self.is_alone else (before, trial)
-        self.is_alone = alone < HANDICAP * shared
-        loss = abs(alone - shared) / (min(alone, shared) or 1)
-        lost_steps = (SETTLING_STEPS + TIMED_STEPS) * loss
-        longest = LONGEST_STAY_ALONE if self.is_alone else LONGEST_STAY
-        self._steps_left = int(min(max(lost_steps / TRIAL_SHARE, SHORTEST_STAY), longest))
+        was_alone, self.is_alone = not self.is_alone, alone < HANDICAP * shared
+        stands = self.is_alone == was_alone
+        self._steps_left = self._stay = min(4 * self._stay, LONGEST_STAY) if stands else FIRST_STAY
         self._samples = []
 
     def _set_threads(self) -> None:

@@ -21,7 +21,7 @@ from .pacer import Pacer
 MAX_THREADS = 64
 ELEMENTS_PER_THREAD = 1 << 15
 """A thread is worth calling when it gets at least this many."""
-MOST_ELEMENTS_ALONE = 1 << 20
+MOST_ELEMENTS_ALONE = 1 << 19
 """A larger job is always shared: it would not stay in one core's cache anyway."""
 ELEMENTS_WITH_GIL = 1 << 13
 """A job of up to this many is over too soon to be worth releasing the GIL for."""
