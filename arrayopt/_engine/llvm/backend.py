@@ -20,7 +20,6 @@ from .headers import NativeReader, header_of
 from .jit import NativeCode
 from .launch import Job, launcher
 from .numpy_abi import ArrayHeader
-from .staging import NativeStager
 from .vectors import VECTOR_BYTES
 
 SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED = 1 << 13, 1 << 17, 32
@@ -134,6 +133,8 @@ class LlvmBackend(FusedBackend):
         return NativeReader(expected, addresses)
 
     def stager(self, staged: Mapping[int, Staged], table: Table) -> Stager:
+        from .staging import NativeStager  # most programs never need it
+
         return NativeStager(self, staged, table)
 
     def slab_maker(self, size: int, like: Leaf) -> Callable[..., Slab]:

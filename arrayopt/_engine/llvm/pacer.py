@@ -4,7 +4,6 @@ Sharing such a step moves its arrays between caches, twice, and workers may have
 BLAS. Whether that pays depends on the machine and on the caller's loop. No result depends on it.
 """
 
-from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -63,9 +62,9 @@ class Pacer:
         self._set_threads()
 
     def _decide(self) -> None:
-        limit = AFTERMATH * median(busy for busy, _ in self._samples)
+        limit = AFTERMATH * _median([busy for busy, _ in self._samples])
         costs = [busy + min(between, limit) for busy, between in self._samples]
-        before, trial = median(costs[:TIMED_STEPS]), median(costs[TIMED_STEPS:])
+        before, trial = _median(costs[:TIMED_STEPS]), _median(costs[TIMED_STEPS:])
         alone, shared = (trial, before) if self.is_alone else (before, trial)
         was_alone, self.is_alone = not self.is_alone, alone < HANDICAP * shared
         stands = self.is_alone == was_alone
@@ -75,3 +74,8 @@ class Pacer:
     def _set_threads(self) -> None:
         for job, threads in self._jobs:
             job.threads = 1 if self.is_alone else threads
+
+
+def _median(values: list[float]) -> float:
+    """Importing `statistics` would lengthen the start of every program."""
+    return sorted(values)[len(values) // 2]
