@@ -274,3 +274,8 @@ def test_a_gradient_is_copied_wherever_its_parameter_has_moved(orders, shared):
         opt.step([buffer[i] for i in order[:3]], [buffer[shared]] * 3)
         expected[order[:3]] -= expected[shared].copy()
         assert_same(buffer, expected)
+
+
+def test_unaligned_arrays_with_no_axes():
+    x, g = (unaligned(np.array(value), None) for value in (1.0, 0.25))
+    assert ao.Optimizer(ao.SGD(lr=1)).step(x, g) == 0.75
