@@ -66,13 +66,13 @@ class Operands:
 
     def formats(self, leaf: int) -> tuple[tuple[str, str], ...]:
         """The columns that a leaf has, each with the real dtype that a pass reads it in."""
-        slots, is_sparse = self.found.slots, leaf in self.table.selections
+        slots, by_rows = self.found.slots, leaf in self.table.selections
         dense = [
             (name, part_dtype(layout.dtype))
             for name, start in self.table.columns.items()
             if name != "out" and (layout := slots[start + leaf].layout)
         ]
-        return (*dense, ("g", precision(self.leaves[leaf].dtype))) if is_sparse else tuple(dense)
+        return (*dense, ("g", precision(self.leaves[leaf].dtype))) if by_rows else tuple(dense)
 
     def load(self, params: Tree, grads: Tree, settings: Settings) -> list[Array] | None:
         """Fill the table and return the arrays, or None if they differ from those checked."""

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,18 @@ class Plan:
         self._opening: State | None = opening
         self._roll = Roll((), None, [], [])
         leaders = {leaf: cohort.leaves[0] for cohort in self._cohorts for leaf in cohort.leaves}
+        # The extra 0 makes the result a tuple even for one leaf.
         self._of_leaders = operator.itemgetter(*map(leaders.get, range(len(leaders))), 0)
         self._projects = any(settings.groups[cohort.group].project for cohort in self._cohorts)
         self._pools_sums, self._ranks = False, state.ranks
         for cohort in self._cohorts if self._ranks and self._ranks.is_sharded else ():
             cohort.runner.ranks = self._ranks
+
+    @cached_property
+    def _model(self) -> Any:
+        """What ranks must agree on, and no step changes."""
+        leaves = sorted((leaf.path, leaf.dtype) for leaf in self.operands.leaves)
+        return leaves, [key[2] for key in self.key]
 
     def run(
         self, state: State, settings: Settings, numbers: Any, params: Tree, arrays: list[Array]
@@ -122,10 +130,10 @@ class Plan:
             drive = _quiet(run_together) if program.computes_on_arrays else drive
         if not (ranks := self._ranks):
             return drive(runs, tuners)
-        moving = {leaf for mover in movers for leaf in mover[0].leaves}
-        leaves = sorted((x.path, x.dtype, i in moving) for i, x in enumerate(self.operands.leaves))
+        leaves = self.operands.leaves
+        resting = sorted(leaves[i].path for cohort in self._roll.resting for i in cohort.leaves)
         shares = [(c.tuner, lag, len(c.leaves)) for c, _, _, lag, _ in movers if ranks.is_sharded]
-        ranks.begin((t, held, numbers, leaves, shares, [key[2] for key in self.key]))
+        ranks.begin((t, held, numbers, self._model, resting, shares))
         writes: list[Prepared] = ranks.confirm(
             drive(runs, tuners, ranks if ranks.is_sharded else None)
         )

@@ -10,7 +10,7 @@ from .._math import follow_rate
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Positive, Rate
 from .._typing import Array
-from ._moments import moments
+from ._moments import corrected_rate, moments
 
 
 class BoundState(NamedTuple):
@@ -26,7 +26,7 @@ def _bounded(
 ) -> tuple[Array, BoundState]:  # fmt: skip
     xp = array_namespace(v)
     first_lr, ratio = follow_rate(state.first_lr, lr)
-    rate = first_lr * (1 - beta2**t) ** 0.5 / (1 - beta1**t) / (xp.sqrt(v) + eps)
+    rate = corrected_rate(first_lr, t, beta1, beta2) / (xp.sqrt(v) + eps)
     rate = xp.clip(rate, final_lr * (1 - 1 / (gamma * t + 1)), final_lr * (1 + 1 / (gamma * t)))
     return -ratio * rate * state.m, state._replace(first_lr=first_lr)
 

@@ -39,3 +39,8 @@ def adam_direction(
 ) -> Array:  # fmt: skip
     """times·m̂/(√(v̂ + eps_root) + ε). A factor given here costs no work for each element."""
     return times / (1 - beta1**t) * m / (root_mean_square(v, t, beta2, eps_root) + eps)
+
+
+def corrected_rate(lr: float, t: int, beta1: float, beta2: float) -> float:
+    """lr·√(1 − β₂ᵗ)/(1 − β₁ᵗ), for rules that correct the rate and not the moments."""
+    return lr * (1 - beta2**t) ** 0.5 / (1 - beta1**t)  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ from .._direct import update_rule
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Exponent, Rate
 from .._typing import Array
-from ._moments import moments
+from ._moments import corrected_rate, moments
 
 
 class PadamState(NamedTuple):
@@ -25,7 +25,7 @@ def padam(
 ) -> tuple[Array, PadamState]:  # fmt: skip
     """Return the step to add to `x`, and the next state. See `Padam`."""
     xp = array_namespace(x)
-    rate = lr * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+    rate = corrected_rate(lr, t, beta1, beta2)
     m, v = moments(state, g, beta1, beta2)
     v_max = xp.maximum(state.v_max, v)
     return -rate * m / (v_max + eps) ** partial, PadamState(m, v, v_max)

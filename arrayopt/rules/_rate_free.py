@@ -10,7 +10,7 @@ from .._math import StartsAtX, scalar_function, totals
 from .._policy import Policy
 from .._ranges import Decay, Epsilon, Interval, Positive, Rate
 from .._typing import Array, Schedule
-from ._moments import moments, saturated
+from ._moments import corrected_rate, moments, saturated
 
 _larger = scalar_function(max)  # one call, where max itself would record two branches
 
@@ -121,7 +121,7 @@ def prodigy(
     xp = array_namespace(x)
     beta3 = beta2**0.5 if beta3 is None else beta3
     d = _larger(state.distance, d0)
-    rate = lr * d * (1 - beta2**t) ** 0.5 / (1 - beta1**t)
+    rate = corrected_rate(lr * d, t, beta1, beta2)
     m, v = moments(state, d * g, beta1, beta2)
     v = saturated(v)
     s = beta3 * state.s + d * (d if safeguard_warmup else rate) * g

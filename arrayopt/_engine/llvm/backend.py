@@ -18,7 +18,7 @@ from ..stager import Staged, Stager
 from . import source, threads
 from .headers import NativeReader, header_of
 from .jit import NativeCode
-from .launch import Job, launcher
+from .launch import Job
 from .numpy_abi import ArrayHeader
 from .vectors import VECTOR_BYTES
 
@@ -69,8 +69,7 @@ class LlvmRunner(FusedRunner):
         )
         held = code, streams, arguments, chunks, partials, table.addresses
         if self.is_sparse:
-            job.releases_gil = self.size > threads.ELEMENTS_WITH_GIL
-            launch = self._on_selection(launcher().bind(job, held), job)
+            launch = self._on_selection(threads.plain_launcher(job, self.size, held), job)
         else:
             cost = ROOT_COST if any(each.operation == "root" for each in step.instructions) else 1
             launch = threads.shared_launcher(job, cost * chunks[:, 2], table, held)

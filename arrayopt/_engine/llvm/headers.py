@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..._typing import Array
 from ..reader import CHANGED, GAPS, MOVED, SAME, Expected, Reader
 from . import regions
-from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields
+from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields, store_on_change
 from .numpy_abi import ALIGNED, WRITEABLE, ArrayHeader, DtypeHeader
 
 PARAMETER, GRADIENT = 1, 2
@@ -143,14 +143,7 @@ compare:
 note:
   {field_addresses(ArrayHeader, "array", "data")}
   %address = load i64, ptr %array.data.at
-  %noted = load i64, ptr %address.at
-  %is_noted = icmp eq i64 %address, %noted
-  br i1 %is_noted, label %placed, label %renote
-renote:
-  ; Only on a change, since a store takes the table out of the workers' caches.
-  store i64 %address, ptr %address.at
-  br label %placed
-placed:
+  {store_on_change("%address", "%address.at")}
   switch i32 %want.role, label %same [i32 {PARAMETER}, label %stays i32 {GRADIENT}, label %apart]
 stays:
   %approved.at = getelementptr i64, ptr %context.approved, i64 %i

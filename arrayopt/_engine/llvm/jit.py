@@ -120,3 +120,15 @@ def field_addresses(structure: type[ctypes.Structure], base: str, *names: str) -
         f"%{base}.{name}.at = getelementptr i8, ptr %{base}, i64 {getattr(structure, name).offset}"
         for name in names
     )
+
+
+def store_on_change(value: str, pointer: str) -> str:
+    """IR for a word that workers read. Storing it again would take it out of their caches."""
+    label = pointer.removeprefix("%")
+    return f"""{pointer}.old = load i64, ptr {pointer}
+  {pointer}.same = icmp eq i64 {pointer}.old, {value}
+  br i1 {pointer}.same, label %{label}.current, label %{label}.stale
+{label}.stale:
+  store i64 {value}, ptr {pointer}
+  br label %{label}.current
+{label}.current:"""

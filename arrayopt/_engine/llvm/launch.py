@@ -3,7 +3,7 @@
 import ctypes
 import functools
 
-from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields
+from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields, store_on_change
 from .numpy_abi import ArrayHeader
 from .vectors import VECTOR_BYTES
 
@@ -110,14 +110,7 @@ array:
   %among_arrays = sub i64 %i, %skipped
   %stream = add i64 %among_arrays, %job.column_count
   %start.at = getelementptr i64, ptr %job.streams, i64 %stream
-  %noted = load i64, ptr %start.at
-  %is_noted = icmp eq i64 %noted, %start
-  br i1 %is_noted, label %done, label %note
-note:
-  ; Only on a change, since a store takes the line out of the workers' caches.
-  store i64 %start, ptr %start.at
-  br label %done
-done:
+  {store_on_change("%start", "%start.at")}
   ret void
 }}
 

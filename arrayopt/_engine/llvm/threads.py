@@ -37,22 +37,28 @@ def available_threads() -> int:
     return max(1, min(usable or 1, cap, MAX_THREADS))
 
 
+def plain_launcher(job: Job, size: int, *keep_alive: Any) -> Launch:
+    """Launches a job of this many elements as it stands, and starts no worker."""
+    job.releases_gil = size > ELEMENTS_WITH_GIL
+    return launcher().bind(job, keep_alive)
+
+
 def shared_launcher(job: Job, lengths: NDArray[np.int64], table: Table, *keep_alive: Any) -> Launch:
     """Launches a job whose chunks have these lengths, on as many threads as it is worth."""
     size = int(lengths.sum())
-    job.releases_gil, useful = size > ELEMENTS_WITH_GIL, size // ELEMENTS_PER_THREAD
+    useful = size // ELEMENTS_PER_THREAD
     if useful < 2 or (count := min(useful, available_threads())) < 2:
-        return launcher().bind(job, keep_alive)
+        return plain_launcher(job, size, keep_alive)
     costs, pool = lengths + CHUNK_OVERHEAD, _pool()
     shares = np.searchsorted(costs.cumsum() - costs / 2, np.linspace(0, costs.sum(), count + 1))
     job.threads, job.shares = count, shares.ctypes.data
     job.seats, job.share = ctypes.addressof(pool.seats), pool.code.address("share")
-    launch = launcher().bind(job, keep_alive, shares)
+    launch = plain_launcher(job, size, keep_alive, shares)
 
     def launch_on_pool(*arguments: Any) -> tuple[float, ...]:
         if len(pool.workers) + 1 < count:  # a fork ends the workers
             pool.staff(count)
-        return launch(*arguments)  # type: ignore[no-any-return]
+        return launch(*arguments)
 
     if size > MOST_ELEMENTS_ALONE:
         return launch_on_pool
