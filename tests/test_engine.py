@@ -192,3 +192,23 @@ ao.Optimizer(ao.Adam()).step(np.zeros(10**6), np.ones(10**6))
 print(*{"cupy", "torch", "jax", "scipy", "sklearn", "pandas", "llvmlite"} & sys.modules.keys())
 """
     assert run_python(script) == ["llvmlite"]
+
+
+@pytest.mark.parametrize("rows", [4, 40_000])
+def test_threads_that_compile_at_the_same_time_share_one_pool(rows):
+    script = f"""
+import gc, threading, numpy as np, arrayopt as ao
+from concurrent.futures import ThreadPoolExecutor
+start, policy, make = threading.Barrier(4), ao.SGD(lr=1), ao.Optimizer
+def run(_):
+    opt, x = make(policy), np.zeros(({rows}, 3))
+    start.wait()
+    for _ in range(2):
+        opt.step(x, np.ones((3, {rows})).T), gc.collect()
+    return x.mean()
+print(*set(ThreadPoolExecutor(4).map(run, range(4))))
+print(sum(thread.name == "arrayopt" for thread in threading.enumerate()))
+"""
+    mean, worker_count = run_python(script)
+    assert mean == "-2.0"
+    assert int(worker_count) < threads.available_threads()

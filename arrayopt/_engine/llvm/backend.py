@@ -56,18 +56,15 @@ class LlvmRunner(FusedRunner):
         arguments = (ctypes.c_double * step.argument_count)()
         partials = np.zeros((len(chunks), len(step.sums)))
         job = Job(
-            kernel=code.address("kernel"),
             column_count=len(columns),
             slab_count=sum(stream.kind in ("state", "scratch") for stream in step.streams),
             argument_count=step.argument_count,
-            streams=ctypes.addressof(streams),
-            arguments=ctypes.addressof(arguments),
-            chunks=chunks.ctypes.data,
             chunk_count=len(chunks),
-            partials=partials.ctypes.data,
             sum_count=len(step.sums),
         )
-        held = code, streams, arguments, chunks, partials, table.addresses
+        job.point_to(kernel=code.function("kernel"), streams=streams, arguments=arguments)
+        job.point_to(chunks=chunks, partials=partials)
+        held = table.addresses
         if self.is_sparse:
             launch = self._on_selection(threads.plain_launcher(job, self.size, held), job)
         else:
@@ -89,13 +86,9 @@ class LlvmRunner(FusedRunner):
         def launch_on_selection(*arguments: Any) -> tuple[Any, ...]:
             if self._selected[0] is not self.selection:
                 self._selected = self.selection, self.selected_chunks()
-            chunks, address = self._selected[1], self.backend.address
-            partials = np.empty((len(chunks), job.sum_count))
-            job.chunks, job.chunk_count, job.partials = (
-                address(chunks),
-                len(chunks),
-                address(partials),
-            )
+            chunks = self._selected[1]
+            job.point_to(chunks=chunks, partials=np.empty((len(chunks), job.sum_count)))
+            job.chunk_count = len(chunks)
             return launch(*arguments)
 
         return launch_on_selection

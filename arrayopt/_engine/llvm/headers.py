@@ -4,7 +4,6 @@ It refuses nothing: it only tells whether arrays are still what the checks in Py
 """
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from ..._typing import Array
 from ..reader import CHANGED, GAPS, MOVED, SAME, Expected, Reader
 from . import regions
-from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields, store_on_change
+from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields, once, store_on_change
 from .numpy_abi import ALIGNED, WRITEABLE, ArrayHeader, DtypeHeader
 
 PARAMETER, GRADIENT = 1, 2
@@ -201,7 +200,7 @@ declare ptr @PyList_GetItem(ptr, i64)
 declare ptr @PyLong_FromLongLong(i64)"""
 
 
-@functools.cache
+@once
 def _builtin() -> Builtin:
     return Builtin(_SOURCE, "read_headers")
 

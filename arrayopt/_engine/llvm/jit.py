@@ -6,15 +6,31 @@ import os
 import re
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from llvmlite import binding
+
+from .numpy_abi import ArrayHeader
+
+T = TypeVar("T")
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-compilation
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+def once(make: Callable[[], T]) -> Callable[[], T]:
+    """Like `functools.cache`, which would let two threads make one each."""
+    cached = functools.cache(make)
+
+    def get() -> T:
+        with _lock:
+            return cached()
+
+    return get
 
 
 @functools.cache
@@ -51,9 +67,29 @@ class NativeCode:
             self._engine = binding.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
 
-    def address(self, name: str) -> int:
+    def function(self, name: str) -> "NativeFunction":
         with _lock:
-            return int(self._engine.get_function_address(name))
+            return NativeFunction(self, self._engine.get_function_address(name))
+
+
+class NativeFunction(NamedTuple):
+    code: NativeCode
+    address: int
+
+
+class Owner(ctypes.Structure):
+    """A structure that keeps alive the code and the memory that it points to."""
+
+    def point_to(self, **targets: Any) -> None:
+        for name, target in targets.items():
+            if isinstance(target, NativeFunction):
+                address = target.address
+            elif isinstance(target, np.ndarray):
+                address = ArrayHeader.from_address(id(target)).data
+            else:
+                address = ctypes.addressof(target)
+            setattr(self, name, address)
+            vars(self)[f"_{name}"] = target
 
 
 def python_api(name: str, result: Any, *arguments: Any) -> Any:
@@ -92,7 +128,7 @@ class Builtin:
     def __init__(self, source: str, name: str) -> None:
         self._code = NativeCode(source + BUILTIN_DECLARATIONS)
         self._definition = _MethodDefinition(
-            name.encode(), self._code.address(name), _METH_FASTCALL, None
+            name.encode(), self._code.function(name).address, _METH_FASTCALL, None
         )
         # Built-ins read their definition even while they are destroyed, so it is never freed.
         python_api("Py_IncRef", None, ctypes.py_object)(self)

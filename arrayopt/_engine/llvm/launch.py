@@ -1,14 +1,13 @@
 """A job is one kernel over a list of chunks. This runs one, and adds up its sums."""
 
 import ctypes
-import functools
 
-from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields, store_on_change
+from .jit import BUILTIN_PROLOGUE, Builtin, Owner, field_addresses, fields, once, store_on_change
 from .numpy_abi import ArrayHeader
 from .vectors import VECTOR_BYTES
 
 
-class Job(ctypes.Structure):
+class Job(Owner):
     _fields_ = (
         ("kernel", ctypes.c_void_p),
         ("streams", ctypes.c_void_p),
@@ -173,6 +172,6 @@ declare ptr @PyTuple_New(i64)
 declare i32 @PyTuple_SetItem(ptr, i64, ptr)"""
 
 
-@functools.cache
+@once
 def launcher() -> Builtin:
     return Builtin(_SOURCE, "launch")

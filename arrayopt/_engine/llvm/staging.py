@@ -53,16 +53,11 @@ class NativeStager(Stager):
         chunks = np.concatenate([part.chunks for part in parts])
         chunks[:, 0] = np.repeat(list(staged), [len(part.chunks) for part in parts])
         streams = (ctypes.c_int64 * 2)(sources.ctypes.data, targets.ctypes.data)
-        job = Job(
-            kernel=copying.code(frozenset(self.scratch[i].itemsize for i in staged)).address(
-                "copy"
-            ),
-            streams=ctypes.addressof(streams),
-            chunks=chunks.ctypes.data,
-            chunk_count=len(chunks),
-        )
+        code = copying.code(frozenset(self.scratch[i].itemsize for i in staged))
+        job = Job(chunk_count=len(chunks))
+        job.point_to(kernel=code.function("copy"), streams=streams, chunks=chunks)
         sizes = np.concatenate([part.sizes for part in parts])
-        return threads.shared_launcher(job, sizes, table, streams, sources, targets, chunks, parts)
+        return threads.shared_launcher(job, sizes, table, sources, targets, parts)
 
     def copy_in(self, arrays: list[Array]) -> None:
         self._given[:] = self._addresses

@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import functools
 import os
 import threading
 import time
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from ..backend import Table
 from ..passes import Launch
 from . import sharing
-from .jit import NativeCode, python_api
+from .jit import NativeCode, once, python_api
 from .launch import Job, launcher
 from .pacer import Pacer
 
@@ -51,9 +50,9 @@ def shared_launcher(job: Job, lengths: NDArray[np.int64], table: Table, *keep_al
         return plain_launcher(job, size, keep_alive)
     costs, pool = lengths + CHUNK_OVERHEAD, _pool()
     shares = np.searchsorted(costs.cumsum() - costs / 2, np.linspace(0, costs.sum(), count + 1))
-    job.threads, job.shares = count, shares.ctypes.data
-    job.seats, job.share = ctypes.addressof(pool.seats), pool.code.address("share")
-    launch = plain_launcher(job, size, keep_alive, shares)
+    job.threads = count
+    job.point_to(shares=shares, seats=pool.seats, share=pool.code.function("share"))
+    launch = plain_launcher(job, size, keep_alive)
 
     def launch_on_pool(*arguments: Any) -> tuple[float, ...]:
         if len(pool.workers) + 1 < count:  # a fork ends the workers
@@ -79,10 +78,12 @@ class Pool:
 
     def __init__(self) -> None:
         self.code = NativeCode(sharing.SOURCE)
-        pointer, number, find = ctypes.c_void_p, ctypes.c_int64, self.code.address
-        self._serve = ctypes.CFUNCTYPE(None, pointer, number)(find("serve"))
-        self._take = ctypes.CFUNCTYPE(ctypes.c_bool, pointer)(find("take"))
-        self._call_worker = ctypes.CFUNCTYPE(None, pointer, pointer, number)(find("call_worker"))
+        pointer, number, find = ctypes.c_void_p, ctypes.c_int64, self.code.function
+        self._serve = ctypes.CFUNCTYPE(None, pointer, number)(find("serve").address)
+        self._take = ctypes.CFUNCTYPE(ctypes.c_bool, pointer)(find("take").address)
+        self._call_worker = ctypes.CFUNCTYPE(None, pointer, pointer, number)(
+            find("call_worker").address
+        )
         memory = (sharing.Seat * (MAX_THREADS + 1))()
         aligned = -ctypes.addressof(memory) % sharing.SEAT_BYTES
         self.seats = (sharing.Seat * MAX_THREADS).from_buffer(memory, aligned)
@@ -123,4 +124,4 @@ class Pool:
         self.seats[0].bell = _held_lock()
 
 
-_pool = functools.cache(Pool)
+_pool = once(Pool)
