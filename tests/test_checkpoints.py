@@ -19,7 +19,7 @@ import arrayopt as ao
 from .policies import every_policy, random_run
 from .ways import FUSED, assert_close, assert_same
 
-VERSION_1 = Path(__file__).parent / "checkpoints" / "version1.npz"
+VERSION_1 = Path(__file__).parent / "stored" / "version1.npz"
 posix = pytest.mark.skipif(os.name != "posix", reason="uses resource limits")
 
 
