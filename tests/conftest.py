@@ -13,6 +13,7 @@ settings.register_profile(
     max_examples=20,
     suppress_health_check=[HealthCheck.too_slow],
 )
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=500)
 settings.load_profile("seeded")
 
 
