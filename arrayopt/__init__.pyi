@@ -1,9 +1,12 @@
 from . import rules, schedules
+from ._arrays.errors import NonFiniteError
+from ._arrays.rows import Rows
+from ._arrays.types import Array, Schedule
 from ._checkpoint import load, save
-from ._direct import update_rule
-from ._errors import NonFiniteError
 from ._explain import explain
-from ._math import (
+from ._optimizer import Optimizer
+from ._policy.direct import update_rule
+from ._policy.math import (
     PerArray,
     StartsAtX,
     Summary,
@@ -14,9 +17,8 @@ from ._math import (
     scalar_function,
     totals,
 )
-from ._optimizer import Optimizer
-from ._policy import Policy
-from ._ranges import (
+from ._policy.policy import Policy
+from ._policy.ranges import (
     Count,
     Decay,
     Epsilon,
@@ -28,10 +30,8 @@ from ._ranges import (
     Positive,
     Rate,
 )
-from ._rows import Rows
-from ._state import State
-from ._step import init, update
-from ._typing import Array, Schedule
+from ._state.state import State
+from ._step.step import init, update
 from .driver.batches import minibatches
 from .driver.callbacks import Checkpoint, EarlyStopping, ReduceOnPlateau, TimeLimit
 from .driver.gradient_check import check_gradient

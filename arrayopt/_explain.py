@@ -4,14 +4,14 @@ import collections
 import importlib
 from typing import Any, Literal
 
-from ._dtypes import PARAMETER_DTYPES, part_dtype, precision
-from ._engine.passes import Launch, Pass
-from ._engine.program import Program, Refused, Unexplored
-from ._policy import Policy, check_policy_argument
-from ._ranges import Choice
-from ._recipe import Recipe, new_program
-from ._scalars import scalars_of
-from ._settings import Group, settings_of
+from ._arrays.dtypes import PARAMETER_DTYPES, part_dtype, precision
+from ._policy.policy import Policy, check_policy_argument
+from ._policy.ranges import Choice
+from ._policy.settings import Group, settings_of
+from ._state.scalars import scalars_of
+from ._step.recipe import Recipe, new_program
+from ._tracing.passes import Launch, Pass
+from ._tracing.program import Program, Refused, Unexplored
 
 
 class _PassCollector(dict[Pass, Launch]):
@@ -50,7 +50,9 @@ def explain(
             heading += [f"# groups[{group.pattern!r}]"] if i else []
             heading.append(program.source().replace("[pass_", f"[{prefix}pass_"))
             named |= {prefix + program.name_in_source(step): step for step in passes}
-    source = importlib.import_module(f"._engine.{target}.source", __package__)
+    source = importlib.import_module(
+        f"._backends.{target.replace('llvm', 'cpu')}.source", __package__
+    )
     return str(source.module(named, heading="\n".join(heading)))
 
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from ._typing import Array
+from ._arrays.types import Array
 
 
 class LeafStates(Mapping[str, Any]):

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
-from . import _editing
-from ._engine.select import default_backend_name
-from ._fields import own_copy
+from ._arrays.types import Array, Tree
+from ._backends.select import default_backend_name
 from ._leaf_states import LeafStates
-from ._modes import CHANGE, STEP
-from ._parallel import Ranks
-from ._policy import Policy, check_policy_argument
-from ._ranges import Choice, Integers
-from ._settings import settings_of
-from ._state import State
-from ._state_dict import checked_state
-from ._step import take_step
-from ._typing import Array, Tree
+from ._policy.fields import own_copy
+from ._policy.policy import Policy, check_policy_argument
+from ._policy.ranges import Choice, Integers
+from ._policy.settings import settings_of
+from ._state import editing as _editing
+from ._state.state import State
+from ._state.state_dict import checked_state
+from ._step.modes import CHANGE, STEP
+from ._step.parallel import Ranks
+from ._step.step import take_step
 
 Params = TypeVar("Params")
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from ._fields import Checked
-from ._ranges import NOT_NEGATIVE, Count, Integers, Interval, Several
-from ._typing import Schedule
+from ._arrays.types import Schedule
+from ._policy.fields import Checked
+from ._policy.ranges import NOT_NEGATIVE, Count, Integers, Interval, Several
 
 __all__ = [
     "Constant",

@@ -11,12 +11,12 @@ from unittest import mock
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ._errors import NonFiniteError
-from ._fields import fields_of, own_copy
+from ._arrays.errors import NonFiniteError
 from ._optimizer import Optimizer
-from ._policy import Policy, check_policy_argument, signature_of, unwrapped
-from ._ranges import Choice, Integers, Interval, Range, Tuple
-from ._step import init, update
+from ._policy.fields import fields_of, own_copy
+from ._policy.policy import Policy, check_policy_argument, signature_of, unwrapped
+from ._policy.ranges import Choice, Integers, Interval, Range, Tuple
+from ._step.step import init, update
 
 __all__ = ["check_policy"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import arrayopt as ao
-from arrayopt._engine.llvm.backend import _compile
+from arrayopt._backends.cpu.backend import _compile
 
 from .timing import print_header, print_row
 

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import arrayopt as ao
-from arrayopt._fields import fields_of
-from arrayopt._policy import signature_of
+from arrayopt._policy.fields import fields_of
+from arrayopt._policy.policy import signature_of
 
 HERE = Path(__file__).parent
 POLICIES = sorted((n for n in ao.rules.__all__ if n[0].isupper()), key=str.lower)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 import arrayopt as ao
-from arrayopt._policy import signature_of
+from arrayopt._policy.policy import signature_of
 from arrayopt.testing import vary
 
 REQUIRED = {

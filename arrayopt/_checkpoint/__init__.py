@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from .._arrays.types import Tree
 from .._optimizer import Optimizer
-from .._policy import Policy
-from .._settings import settings_of
-from .._state_dict import checked_state
-from .._typing import Tree
+from .._policy.policy import Policy
+from .._policy.settings import settings_of
+from .._state.state_dict import checked_state
 from . import archive
 from .values import Decoder, Encoder, UserCodeError
 

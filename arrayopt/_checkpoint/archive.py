@@ -14,7 +14,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from .._typing import cached
+from .._arrays.types import cached
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]

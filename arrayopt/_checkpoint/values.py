@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import rules, schedules
-from .._dtypes import dtype_name
-from .._fields import Checked
-from .._libraries import library_of, to_numpy
-from .._ranges import is_array
+from .._arrays.dtypes import dtype_name
+from .._arrays.libraries import library_of, to_numpy
+from .._policy.fields import Checked
+from .._policy.ranges import is_array
 from .archive import Arrays
 
 _PLAIN = {type(None), bool, int, float, str}

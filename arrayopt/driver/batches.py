@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._libraries import NUMPY, library_of
-from .._ranges import Choice, Integers
+from .._arrays.libraries import NUMPY, library_of
+from .._policy.ranges import Choice, Integers
 
 Rows = np.ndarray[Any, np.dtype[np.intp]]
 

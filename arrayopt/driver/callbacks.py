@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._arrays.types import Tree
 from .._checkpoint import save
-from .._policy import Policy, Wrapper, ascends
-from .._ranges import NOT_NEGATIVE, Integers, Interval
-from .._typing import Tree
+from .._policy.policy import Policy, Wrapper, ascends
+from .._policy.ranges import NOT_NEGATIVE, Integers, Interval
 from .objective import as_loss, copy_of
 from .result import Run, Status
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _leaves
-from .._compaction import checked_dense
-from .._dtypes import PARTS
-from .._errors import leaf_name
-from .._libraries import to_numpy
-from .._typing import Tree
+from .._arrays import leaves as _leaves
+from .._arrays.compaction import checked_dense
+from .._arrays.dtypes import PARTS
+from .._arrays.errors import leaf_name
+from .._arrays.libraries import to_numpy
+from .._arrays.types import Tree
 from .objective import as_loss, objective, starting_point
 
 DIRECTIONS = 4

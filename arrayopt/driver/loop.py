@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import NonFiniteError
-from .._modes import STEP, UPDATE
+from .._arrays.errors import NonFiniteError
+from .._arrays.types import Tree
 from .._optimizer import Optimizer
-from .._policy import Policy
-from .._ranges import NOT_NEGATIVE, Integers
-from .._settings import settings_of
-from .._step import take_step
-from .._typing import Tree
+from .._policy.policy import Policy
+from .._policy.ranges import NOT_NEGATIVE, Integers
+from .._policy.settings import settings_of
+from .._step.modes import STEP, UPDATE
+from .._step.step import take_step
 from ..rules import Adam
 from .batches import Minibatches
 from .callbacks import ProgressBar

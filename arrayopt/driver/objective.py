@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import optree
 
-from .._dtypes import dtype_name
-from .._leaves import Model
-from .._libraries import NUMPY, library_of
-from .._typing import Tree
+from .._arrays.dtypes import dtype_name
+from .._arrays.leaves import Model
+from .._arrays.libraries import NUMPY, library_of
+from .._arrays.types import Tree
 
 Evaluate = Callable[[Tree, tuple[Any, ...]], tuple[Any, Tree]]
 """From parameters and a batch to the loss, as a float or None, and the gradients."""

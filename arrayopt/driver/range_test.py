@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .._fields import own_copy
-from .._policy import Policy, Wrapper, ascends
-from .._ranges import Integers, Interval
-from .._typing import Tree
+from .._arrays.types import Tree
+from .._policy.fields import own_copy
+from .._policy.policy import Policy, Wrapper, ascends
+from .._policy.ranges import Integers, Interval
 from ..rules import Adam
 from ..schedules import Exponential
 from .loop import minimize

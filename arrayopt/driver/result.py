@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.types import Tree
 from .._optimizer import Optimizer
-from .._typing import Tree
 
 
 class Status(enum.IntEnum):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._fields import own_copy
-from .._policy import Policy, check_policy_argument, unwrapped
+from .._policy.fields import own_copy
+from .._policy.policy import Policy, check_policy_argument, unwrapped
 from .loop import minimize
 from .result import Run, Status
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _leaves
-from .._compaction import checked_dense
-from .._libraries import NUMPY
-from .._policy import Policy
-from .._settings import Group, settings_of
-from .._typing import Array, Tree
+from .._arrays import leaves as _leaves
+from .._arrays.compaction import checked_dense
+from .._arrays.libraries import NUMPY
+from .._arrays.types import Array, Tree
+from .._policy.policy import Policy
+from .._policy.settings import Group, settings_of
 
 
 class Stationarity:

@@ -8,11 +8,11 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._dtypes import dtype_name
-from .._libraries import NUMPY, Library, library_of, to_numpy
-from .._policy import Policy
-from .._ranges import NOT_NEGATIVE, Choice, Integers, Interval, Range, Several
-from .._typing import Array
+from .._arrays.dtypes import dtype_name
+from .._arrays.libraries import NUMPY, Library, library_of, to_numpy
+from .._arrays.types import Array
+from .._policy.policy import Policy
+from .._policy.ranges import NOT_NEGATIVE, Choice, Integers, Interval, Range, Several
 from ._network import ACTIVATIONS, Network, output
 
 _FLAG = Choice((False, True))

@@ -10,8 +10,8 @@ from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
-from .._libraries import NUMPY, library_of, to_numpy
-from .._typing import Array
+from .._arrays.libraries import NUMPY, library_of, to_numpy
+from .._arrays.types import Array
 from ._base import on_host
 from ._training import TrainedMLP
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._typing import Array, Namespace
+from .._arrays.types import Array, Namespace
 
 
 class Activation(NamedTuple):

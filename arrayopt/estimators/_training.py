@@ -10,13 +10,13 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, validate_data
 
-from .._dtypes import dtype_name
-from .._errors import NonFiniteError
-from .._fields import own_copy
-from .._libraries import NUMPY, Library, library_of
+from .._arrays.dtypes import dtype_name
+from .._arrays.errors import NonFiniteError
+from .._arrays.libraries import NUMPY, Library, library_of
+from .._arrays.types import Array
 from .._optimizer import Optimizer
-from .._policy import Policy, Wrapper, check_policy_argument, signature_of
-from .._typing import Array
+from .._policy.fields import own_copy
+from .._policy.policy import Policy, Wrapper, check_policy_argument, signature_of
 from ..driver.batches import minibatches, row_taker
 from ..driver.callbacks import Plateau
 from ..driver.objective import copy_of, is_finite

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._direct import update_rule
-from .._math import ema
-from .._policy import Policy
-from .._ranges import Epsilon, Fraction, Rate
-from .._typing import Array
+from .._arrays.types import Array
+from .._policy.direct import update_rule
+from .._policy.math import ema
+from .._policy.policy import Policy
+from .._policy.ranges import Epsilon, Fraction, Rate
 
 
 class AdadeltaState(NamedTuple):

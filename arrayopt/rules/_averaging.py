@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from .._direct import update_rule
-from .._math import StartsAtX, ema
-from .._policy import Policy, Wrapper
-from .._ranges import Count, Decay, Epsilon, Fraction, Integers, Interval, NonNegative, Rate
-from .._typing import Array, Schedule
+from .._arrays.types import Array, Schedule
+from .._policy.direct import update_rule
+from .._policy.math import StartsAtX, ema
+from .._policy.policy import Policy, Wrapper
+from .._policy.ranges import Count, Decay, Epsilon, Fraction, Integers, Interval, NonNegative, Rate
 from ._moments import root_mean_square
 
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from array_api_compat import array_namespace
 
-from .._direct import update_rule
-from .._math import ema
-from .._policy import Policy
-from .._ranges import Count, Decay, Epsilon, Rate
-from .._typing import Array
+from .._arrays.types import Array
+from .._policy.direct import update_rule
+from .._policy.math import ema
+from .._policy.policy import Policy
+from .._policy.ranges import Count, Decay, Epsilon, Rate
 from ._moments import Moments
 from ._sgd import MomentumState
 

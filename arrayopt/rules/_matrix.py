@@ -6,10 +6,11 @@ from typing import Annotated, Literal, NamedTuple
 
 from array_api_compat import array_namespace, device
 
-from .._direct import update_rule
-from .._math import Summary, array_function, ema, norm, rms
-from .._policy import Policy
-from .._ranges import (
+from .._arrays.types import Array, Schedule
+from .._policy.direct import update_rule
+from .._policy.math import Summary, array_function, ema, norm, rms
+from .._policy.policy import Policy
+from .._policy.ranges import (
     Count,
     Decay,
     Epsilon,
@@ -17,7 +18,6 @@ from .._ranges import (
     Rate,
     Tuple,
 )
-from .._typing import Array, Schedule
 from ._sgd import MomentumState
 
 _ANY, _POSITIVE = Interval(-math.inf, math.inf, "()"), Interval(0, math.inf, "()")

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._math import ema
-from .._typing import Array
+from .._arrays.types import Array
+from .._policy.math import ema
 
 
 class Moments(NamedTuple):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._direct import update_rule
-from .._policy import Policy
-from .._ranges import Decay, Epsilon, Exponent, Rate
-from .._typing import Array
+from .._arrays.types import Array
+from .._policy.direct import update_rule
+from .._policy.policy import Policy
+from .._policy.ranges import Decay, Epsilon, Exponent, Rate
 from ._moments import corrected_rate, moments
 
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any, NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._direct import update_rule
-from .._math import StartsAtX, scalar_function, totals
-from .._policy import Policy
-from .._ranges import Decay, Epsilon, Interval, Positive, Rate
-from .._typing import Array, Schedule
+from .._arrays.types import Array, Schedule
+from .._policy.direct import update_rule
+from .._policy.math import StartsAtX, scalar_function, totals
+from .._policy.policy import Policy
+from .._policy.ranges import Decay, Epsilon, Interval, Positive, Rate
 from ._moments import corrected_rate, moments, saturated
 
 _larger = scalar_function(max)  # one call, where max itself would record two branches

@@ -6,15 +6,15 @@ from typing import Annotated, NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._direct import update_rule
-from .._math import follow_rate
-from .._policy import Policy
-from .._ranges import (
+from .._arrays.types import Array
+from .._policy.direct import update_rule
+from .._policy.math import follow_rate
+from .._policy.policy import Policy
+from .._policy.ranges import (
     Interval,
     Rate,
     Tuple,
 )
-from .._typing import Array
 
 Etas = Annotated[tuple[float, float], Tuple((Interval(0, 1, "()"), Interval(1, math.inf, "()")))]
 Sizes = Annotated[tuple[float, float], Tuple((Interval(0, math.inf, "()"),) * 2)]

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from math import cbrt, isfinite, nan, sqrt
 from typing import Any, NamedTuple
 
-from .._direct import update_rule
-from .._math import ema, follow_rate, scalar_function, totals
-from .._policy import Policy
-from .._ranges import Count, Decay, Rate
-from .._typing import Array
+from .._arrays.types import Array
+from .._policy.direct import update_rule
+from .._policy.math import ema, follow_rate, scalar_function, totals
+from .._policy.policy import Policy
+from .._policy.ranges import Count, Decay, Rate
 
 DELTA = 1e-8
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._direct import update_rule
-from .._math import ema, scalar_function, totals
-from .._policy import Policy
-from .._ranges import Decay, Epsilon, Rate
-from .._typing import Array
+from .._arrays.types import Array
+from .._policy.direct import update_rule
+from .._policy.math import ema, scalar_function, totals
+from .._policy.policy import Policy
+from .._policy.ranges import Decay, Epsilon, Rate
 from ._moments import adam_direction, moments
 
 

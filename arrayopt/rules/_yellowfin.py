@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from array_api_compat import array_namespace
 
-from .._direct import update_rule
-from .._math import StartsAtX, scalar_function, totals
-from .._policy import Policy
-from .._ranges import Count, Decay, Rate
-from .._typing import Array
+from .._arrays.types import Array
+from .._policy.direct import update_rule
+from .._policy.math import StartsAtX, scalar_function, totals
+from .._policy.policy import Policy
+from .._policy.ranges import Count, Decay, Rate
 
 
 class Tuner(NamedTuple):

@@ -1,0 +1,89 @@
+"""Checking a row-sparse gradient, and summing its duplicate rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._backends.backend import Leaf
+from . import leaves as _leaves
+from .dtypes import state_dtype
+from .errors import leaf_name
+from .libraries import Library, to_numpy
+from .rows import Rows, is_sparse
+from .types import Array
+
+
+def _from_scipy(leaf: Leaf, matrix: Any) -> Rows:
+    if matrix.shape != leaf.shape:
+        raise ValueError(
+            f"{leaf_name(leaf.path, 'grads')} has shape {matrix.shape}, but "
+            f"{leaf_name(leaf.path)} has shape {leaf.shape}"
+        )
+    entries = matrix.tocoo()
+    indices, position = np.unique(entries.coords[0], return_inverse=True)
+    values = np.zeros((len(indices), *leaf.shape[1:]), entries.dtype)
+    np.add.at(values, (position, *entries.coords[1:]), entries.data)
+    return Rows(indices, values)
+
+
+def _checked_indices(leaf: Leaf, given: Any) -> NDArray[np.int64]:
+    name, indices = leaf_name(leaf.path, "grads"), to_numpy(given)
+    if not leaf.shape:
+        raise ValueError(f"{name} is sparse, but {leaf_name(leaf.path)} has no rows")
+    if indices.size and indices.dtype.kind not in "iu":
+        raise TypeError(f"the indices of {name} have dtype {indices.dtype}; they must be integers")
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not 0 <= index < leaf.shape[0]:
+            raise ValueError(
+                f"{name} has the index {index}, but {leaf_name(leaf.path)} has {leaf.shape[0]} rows"
+            )
+    return indices.astype(np.int64)
+
+
+def compact(library: Library, leaf: Leaf, given: Any) -> tuple[NDArray[np.int64], Array]:
+    """Check a sparse gradient. Return its rows, sorted and distinct, and a dense copy of theirs."""
+    rows = given if isinstance(given, Rows) else _from_scipy(leaf, given)
+    indices, tail = _checked_indices(leaf, rows.indices), leaf.shape[1:]
+    values = _leaves.as_gradient(library, leaf, rows.values)
+    name = f"the values of {leaf_name(leaf.path, 'grads')}"
+    if tuple(values.shape) != (expected := (*indices.shape, *tail)):
+        raise ValueError(f"{name} have shape {tuple(values.shape)}, but must have {expected}")
+    _leaves.check_like(leaf._replace(shape=expected), name, rows.values, values)
+
+    xp, order = library.xp, np.argsort(indices, axis=None, kind="stable")
+    indices = indices.ravel()[order]
+    is_first = np.ones(len(indices), bool)
+    is_first[1:] = indices[1:] != indices[:-1]
+    with library.on(leaf.device), np.errstate(all="ignore"):
+        values = library.astype(xp.reshape(values, (len(order), *tail)), state_dtype(leaf.dtype))
+        values = library.take_rows(values, order)
+        return indices[is_first], _sum_runs(library, leaf, values, is_first)
+
+
+def _sum_runs(library: Library, leaf: Leaf, values: Array, is_first: NDArray[np.bool]) -> Array:
+    """Add up each run of rows, by pairs. Unlike atomic adds, this repeats exactly on any device."""
+    while not is_first.all():
+        position = np.arange(len(is_first))
+        within = position - np.maximum.accumulate(np.where(is_first, position, 0))
+        kept = np.flatnonzero(within % 2 == 0)
+        has_partner = np.append(~is_first, False)[kept + 1]
+        partners = library.take_rows(values, kept[has_partner] + 1)
+        paired = library.take_rows(values, kept[has_partner]) + partners
+        values, is_first = library.take_rows(values, kept), is_first[kept]
+        values = library.put_rows(values, np.flatnonzero(has_partner), paired, in_place=True)
+    return values
+
+
+def as_dense(library: Library, leaf: Leaf, given: Any) -> Array:
+    """Any gradient, sparse or not, as an array of its parameter's shape."""
+    if not is_sparse(given):
+        return _leaves.as_gradient(library, leaf, given)
+    zeros = library.full(leaf.shape, 0.0, state_dtype(leaf.dtype), leaf.device)
+    return library.put_rows(zeros, *compact(library, leaf, given), in_place=True)
+
+
+def checked_dense(library: Library, leaf: Leaf, given: Any) -> Array:
+    g = as_dense(library, leaf, given)
+    _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), given, g)
+    return g

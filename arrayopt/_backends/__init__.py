@@ -1,0 +1,1 @@
+"""Runs passes on the CPU, on a GPU, or with any array library. It knows no rule."""

@@ -1,0 +1,176 @@
+"""Writes a pass as LLVM IR. This needs no llvmlite.
+
+A kernel is `void f(ptr streams, ptr arguments, ptr chunk, ptr sums)`, and does one chunk. For a
+column, `streams` holds the address of its addresses; for anything else, that of its start.
+"""
+
+import textwrap
+from collections.abc import Mapping
+
+from ..._tracing.operations import OPERATIONS
+from ..._tracing.passes import Pass
+from .root import root_lines
+from .storage import Storage
+from .vectors import Vectors
+
+READ_AHEAD = 4096
+"""Bytes. A pass that only reads has too few streams to keep memory busy by itself."""
+
+
+def module(passes: Mapping[str, Pass], heading: str = "") -> str:
+    [vectors] = {Vectors(step.dtype) for step in passes.values()}
+    parts = [textwrap.indent(heading, "; ")]
+    parts += [_Kernel(step, vectors).source(name) for name, step in passes.items()]
+    declarations = """
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+declare {F} @llvm.fabs.{f}({F})
+declare {F} @llvm.fmuladd.{f}({F}, {F}, {F})
+declare {F} @llvm.sqrt.{f}({F})
+"""
+    stored = {stream.dtype for step in passes.values() for stream in step.streams}
+    parts += [Storage(dtype, vectors).declarations() for dtype in sorted(stored)]
+    return "\n".join([*parts, declarations.format(**vectors.spellings())])
+
+
+class _Kernel:
+    """A loop over whole vectors, then one masked vector for what is left."""
+
+    def __init__(self, step: Pass, vectors: Vectors) -> None:
+        self.step, self.vectors, self.spellings = step, vectors, vectors.spellings()
+        self.wide = vectors.of("double")
+        self.storage = {stream: Storage(stream.dtype, vectors) for stream in step.streams}
+
+    def source(self, name: str) -> str:
+        vectors, sums = self.vectors, range(len(self.step.sums))
+        indices = vectors.of("i32")
+        lane_numbers = ", ".join(f"i32 {lane}" for lane in range(vectors.lanes))
+
+        def merged(target: str, first: str, second: str) -> list[str]:
+            return [
+                f"%{target}{k} = phi {self.wide} {first.format(k=k)}, {second.format(k=k)}"
+                for k in sums
+            ]
+
+        blocks = {
+            "entry": [*self._prologue(), "br label %test"],
+            "test": [
+                "%loop.i = phi i64 [0, %entry], [%next, %loop]",
+                *merged("sum", "[zeroinitializer, %entry]", "[%loop.sum{k}, %loop]"),
+                f"%next = add i64 %loop.i, {vectors.lanes}",
+                "%fits = icmp sle i64 %next, %length",
+                "br i1 %fits, label %loop, label %rest",
+            ],
+            "loop": [*self._body("loop", masked=False), "br label %test"],
+            "rest": [
+                "%left = sub i64 %length, %loop.i",
+                "%any = icmp sgt i64 %left, 0",
+                "br i1 %any, label %tail, label %done",
+            ],
+            "tail": [
+                "%left.small = trunc i64 %left to i32",
+                vectors.broadcast("%lefts", "i32", "%left.small"),
+                f"%mask = icmp slt {indices} <{lane_numbers}>, %lefts",
+                *self._body("tail", masked=True),
+                "br label %done",
+            ],
+            "done": [
+                *merged("lanes", "[%sum{k}, %rest]", "[%tail.sum{k}, %tail]"),
+                *(line for k in sums for line in self._add_lanes(k)),
+                "ret void",
+            ],
+        }
+        body = "\n".join("\n  ".join([f"{label}:", *lines]) for label, lines in blocks.items())
+        parameters = "ptr %streams, ptr %arguments, ptr %chunk, ptr %sums"
+        return f"\ndefine void @{name}({parameters}) nounwind {{\n{body}\n}}"
+
+    def _prologue(self) -> list[str]:
+        scalar, lines = self.vectors.scalar, []
+
+        def load(name: str, kind: str, array: str, index: object) -> None:
+            lines.append(f"{name}.at = getelementptr {kind}, ptr {array}, i64 {index}")
+            lines.append(f"{name} = load {kind}, ptr {name}.at")
+
+        for k, name in enumerate(("%leaf", "%first", "%length", "%offset", "%row", "%g.first")):
+            load(name, "i64", "%chunk", k)
+        for k, stream in enumerate(self.step.streams):
+            load(f"%stream{k}", "ptr", "%streams", k)
+            element = self.storage[stream].element
+            if stream.kind == "vector":
+                load(f"%own{k}", element, f"%stream{k}", "%row")
+                lines.append(self.vectors.broadcast(f"%vector{k}", element, f"%own{k}"))
+            elif stream.kind != "column":
+                lines.append(f"%p{k} = getelementptr {element}, ptr %stream{k}, i64 %offset")
+            else:
+                load(f"%array{k}", "ptr", f"%stream{k}", "%leaf")
+                first = "%g.first" if stream.name == "g" else "%first"
+                lines.append(f"%p{k} = getelementptr {element}, ptr %array{k}, i64 {first}")
+        narrow = "bitcast" if scalar == "double" else "fptrunc"
+        for k in range(self.step.argument_count):
+            load(f"%given{k}", "double", "%arguments", k)
+            lines.append(f"%number{k} = {narrow} double %given{k} to {scalar}")
+            lines.append(self.vectors.broadcast(f"%argument{k}", scalar, f"%number{k}"))
+        return lines
+
+    def _body(self, block: str, masked: bool) -> list[str]:
+        step, vectors = self.step, self.vectors
+        F, B, mask = self.spellings["F"], self.spellings["B"], "%mask" if masked else None
+        number = {s: k for k, s in enumerate(step.streams) if s.kind != "vector"}
+        at = {stream: f"%{block}.p{k}" for stream, k in number.items()}
+        lines = [
+            f"{at[stream]} = getelementptr {self.storage[stream].element}, ptr %p{k}, i64 %loop.i"
+            for stream, k in number.items()
+        ]
+        values: list[str] = []
+        for i, (operation, operands, detail) in enumerate(step.instructions):
+            value = f"%{block}.{i}"
+            if operation == "constant":
+                value = vectors.constant(detail)
+            elif operation == "argument":
+                value = f"%argument{detail}"
+            elif operation == "load" and detail.kind == "vector":
+                value = f"%vector{step.streams.index(detail)}"
+            elif operation == "load":
+                lines += self.storage[detail].load(value, at[detail], mask)
+            else:
+                lines += self._operation(operation, value, [values[j] for j in operands])
+            values.append(value)
+
+        for pointer in at.values() if step.sums and not masked else ():
+            lines.append(f"{pointer}.ahead = getelementptr i8, ptr {pointer}, i64 {READ_AHEAD}")
+            lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}.ahead, i32 0, i32 3, i32 1)")
+        for stream, i in step.stores:
+            lines += self.storage[stream].store(values[i], at[stream], mask)
+        widen = "bitcast" if vectors.scalar == "double" else "fpext"
+        for k, i in enumerate(step.sums):
+            term = values[i]
+            if masked:
+                term = f"%tail.term{k}"
+                lines.append(f"{term} = select {B} %mask, {F} {values[i]}, {F} zeroinitializer")
+            lines.append(f"%{block}.wide{k} = {widen} {F} {term} to {self.wide}")
+            lines.append(f"%{block}.sum{k} = fadd {self.wide} %sum{k}, %{block}.wide{k}")
+        return lines
+
+    def _operation(self, name: str, result: str, operands: list[str]) -> list[str]:
+        if template := OPERATIONS[name].llvm:
+            text = template.format(*operands, r=result, **self.spellings)
+            return list(map(str.strip, text.splitlines()))
+        if name == "root":
+            return root_lines(self.vectors, result, *operands)
+        return Storage(name.removeprefix("round_to_"), self.vectors).round(result, *operands)
+
+    def _add_lanes(self, k: int) -> list[str]:
+        """Fold a sum's lanes pairwise, in a fixed order, and store it."""
+        lines, value, lanes = [], f"%lanes{k}", self.vectors.lanes
+        while lanes > 1:
+            whole, half, name = f"<{lanes} x double>", lanes // 2, f"%fold{k}.{lanes}"
+            for side, start in (("low", 0), ("high", half)):
+                picks = ", ".join(f"i32 {start + lane}" for lane in range(half))
+                operands = f"{whole} {value}, {whole} poison, <{half} x i32> <{picks}>"
+                lines.append(f"{name}.{side} = shufflevector {operands}")
+            lines.append(f"{name} = fadd <{half} x double> {name}.low, {name}.high")
+            value, lanes = name, half
+        return [
+            *lines,
+            f"%result{k} = getelementptr double, ptr %sums, i64 {k}",
+            f"store <1 x double> {value}, ptr %result{k}, align 8",
+        ]

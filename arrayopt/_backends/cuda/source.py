@@ -1,0 +1,226 @@
+"""Writes a pass as CUDA C, and describes the one structure that its kernel takes.
+
+The text includes no header, since NVRTC has none.
+"""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..._tracing.operations import OPERATIONS
+from ..._tracing.passes import Pass
+
+THREADS = 256
+LANES = 4
+"""The elements that a thread takes at a time."""
+
+_PRELUDE = f"""
+const int THREADS = {THREADS}, LANES = {LANES};
+
+template <class S> struct alignas(sizeof(S) * LANES > 16 ? 16 : sizeof(S) * LANES) Pack {{
+    S lane[LANES];
+}};
+
+template <class S> __device__ inline bool is_wide(const S* p, int count) {{
+    return count == LANES && (unsigned long long)p % alignof(Pack<S>) == 0;
+}}
+
+template <class S> __device__ inline Pack<S> load(const S* p, int count) {{
+    if (is_wide(p, count)) return *(const Pack<S>*)p;
+    Pack<S> pack;
+    #pragma unroll
+    for (int j = 0; j < LANES; j++) pack.lane[j] = p[j < count ? j : 0];
+    return pack;
+}}
+
+template <class S> __device__ inline void store(S* p, const Pack<S>& pack, int count) {{
+    if (is_wide(p, count)) {{
+        *(Pack<S>*)p = pack;
+        return;
+    }}
+    #pragma unroll
+    for (int j = 0; j < LANES; j++) if (j < count) p[j] = pack.lane[j];
+}}
+
+// Adds each thread's sums in a fixed order, and stores the block's row.
+template <int N> __device__ inline void store_sums(const double (&sums)[N], double* partials) {{
+    const int GROUP = 16;
+    __shared__ double each[N][THREADS], groups[N][GROUP];
+    for (int k = 0; k < N; k++) each[k][threadIdx.x] = sums[k];
+    __syncthreads();
+    for (int n = threadIdx.x; n < N * GROUP; n += THREADS) {{
+        double total = 0;
+        for (int i = n % GROUP; i < THREADS; i += GROUP) total += each[n / GROUP][i];
+        groups[n / GROUP][n % GROUP] = total;
+    }}
+    __syncthreads();
+    if (threadIdx.x < N) {{
+        double total = 0;
+        for (int i = 0; i < GROUP; i++) total += groups[threadIdx.x][i];
+        partials[(long long)blockIdx.x * N + threadIdx.x] = total;
+    }}
+}}
+"""
+
+_CONVERSIONS = {
+    "float16": """
+#ifdef __CUDA_ARCH__
+struct float16 { unsigned short bits; };
+__device__ inline float widen(float16 h) {
+    float f;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(f) : "h"(h.bits));
+    return f;
+}
+__device__ inline float16 narrow_to_float16(float f) {
+    float16 h;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h.bits) : "f"(f));
+    return h;
+}
+#else
+typedef _Float16 float16;
+inline float widen(float16 h) { return h; }
+inline float16 narrow_to_float16(float f) { return f; }
+#endif
+""",
+    "bfloat16": """
+struct bfloat16 { unsigned short bits; };
+__device__ inline float widen(bfloat16 b) { return __uint_as_float((unsigned)b.bits << 16); }
+__device__ inline bfloat16 narrow_to_bfloat16(float f) {
+    const unsigned bits = __float_as_uint(f);
+    bfloat16 b;
+    b.bits = f != f ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return b;
+}
+""",
+}
+
+ADD_ROWS_DTYPE = np.dtype(
+    [(name, "i8") for name in ("partials", "starts", "totals", "rows", "sums")]
+)
+_ADD_ROWS = """
+struct add_rows_arguments { long long partials, starts, totals, rows, sums; };
+
+// Adds each array's chunks, in order, and takes the root.
+extern "C" __global__ void add_rows(const add_rows_arguments a) {
+    const long long n = (long long)blockIdx.x * THREADS + threadIdx.x;
+    if (n >= a.rows * a.sums) return;
+    const long long* start = (const long long*)a.starts + n % a.rows;
+    double total = 0;
+    for (long long c = start[0]; c < start[1]; c++)
+        total += ((const double*)a.partials)[c * a.sums + n / a.rows];
+    ((RESULT*)a.totals)[n] = sqrt(total);
+}
+"""
+
+
+def argument_dtype(step: Pass, capacity: int) -> np.dtype[Any]:
+    """The kernel's argument. `capacity` addresses go by value; at 0, it points to them instead.
+
+    An entry of `streams` is where a column starts among the addresses, or a slab's address.
+    """
+    return np.dtype(
+        [
+            ("chunks", "i8"),
+            ("chunk_count", "i8"),
+            ("partials", "i8"),
+            ("streams", "i8", (len(step.streams),)),
+            ("numbers", "f8", (max(1, step.argument_count),)),
+            ("addresses", "i8", (capacity,) if capacity else ()),
+        ]
+    )
+
+
+def module(passes: Mapping[str, Pass], heading: str = "", capacity: int = 0) -> str:
+    stored = {stream.dtype for step in passes.values() for stream in step.streams}
+    conversions = [text for dtype, text in _CONVERSIONS.items() if dtype in stored]
+    kernels = [_kernel(name, step, capacity) for name, step in passes.items()]
+    kernels += {_add_rows(step.dtype) for step in passes.values() if step.per_array_sums}
+    return "\n".join([textwrap.indent(heading, "// "), _PRELUDE, *conversions, *kernels])
+
+
+def add_rows_module(dtype: str) -> str:
+    return _PRELUDE + _add_rows(dtype)
+
+
+def _add_rows(dtype: str) -> str:
+    return _ADD_ROWS.replace("RESULT", _c_type(dtype))
+
+
+def _c_type(dtype: str) -> str:
+    return {"float32": "float", "float64": "double"}.get(dtype, dtype)
+
+
+def _kernel(name: str, step: Pass, capacity: int) -> str:
+    layout, scalar = argument_dtype(step, capacity), _c_type(step.dtype)
+    members = [
+        f"{'double' if layout[field].base.kind == 'f' else 'long long'} {field}"
+        + "".join(f"[{length}]" for length in layout[field].shape)
+        + ";"
+        for field in layout.names or ()
+    ]
+    addresses = "a.addresses" if capacity else "((const long long*)a.addresses)"
+    before = [f"const {scalar} n{k} = a.numbers[{k}];" for k in range(step.argument_count)]
+    pointers, loads, stores, after = [], [], [], []
+    for k, stream in enumerate(step.streams):
+        if stream.kind == "vector":
+            pointers.append(f"const {scalar} own{k} = ((const {scalar}*)a.streams[{k}])[chunk[4]];")
+            continue
+        start = f"a.streams[{k}] + offset"
+        if stream.kind == "column":
+            first = "chunk[5]" if stream.name == "g" else "first"
+            start = f"{addresses}[a.streams[{k}] + leaf] + {first}"
+        stored = _c_type(stream.dtype)
+        pointers.append(f"{stored}* p{k} = ({stored}*){start};")
+        loads.append(f"Pack<{stored}> v{k}{'' if stream.written else f' = load(p{k} + i, count)'};")
+        stores += [f"store(p{k} + i, v{k}, count);"] if stream.written else []
+    if step.sums:
+        before.append(f"double sums[{len(step.sums)}] = {{}};")
+        after.append("store_sums(sums, (double*)a.partials);")
+
+    def block(lines: list[str], depth: int) -> str:
+        return "".join(f"\n{'    ' * depth}{line}" for line in lines)
+
+    return f"""struct {name}_arguments {{{block(members, 1)}
+}};
+
+extern "C" __global__ void {name}(const {name}_arguments a) {{{block(before, 1)}
+    for (long long c = blockIdx.x; c < a.chunk_count; c += gridDim.x) {{
+        const long long* chunk = (const long long*)a.chunks + 6 * c;
+        const long long leaf = chunk[0], first = chunk[1], length = chunk[2], offset = chunk[3];\
+{block(pointers, 2)}
+        for (long long i = threadIdx.x * LANES; i < length; i += THREADS * LANES) {{
+            const int count = length - i < LANES ? length - i : LANES;{block(loads, 3)}
+            #pragma unroll
+            for (int j = 0; j < LANES; j++) {{{block(_element(step, scalar), 4)}
+            }}{block(stores, 3)}
+        }}
+    }}{block(after, 1)}
+}}
+"""
+
+
+def _element(step: Pass, scalar: str) -> list[str]:
+    lines = []
+    for i, (operation, operands, detail) in enumerate(step.instructions):
+        kind = scalar
+        if operation == "constant":
+            value = repr(detail)
+        elif operation == "argument":
+            value = f"n{detail}"
+        elif operation == "load" and detail.kind == "vector":
+            value = f"own{step.streams.index(detail)}"
+        elif operation == "load":
+            value = f"v{step.streams.index(detail)}.lane[j]"
+            value = f"widen({value})" if detail.dtype in _CONVERSIONS else value
+        else:
+            spelling = OPERATIONS[operation]
+            kind = "bool" if spelling.result == "b" else scalar
+            suffix = "f" if scalar == "float" else ""
+            value = spelling.cuda.format(*(f"e{j}" for j in operands), f=suffix)
+        lines.append(f"const {kind} e{i} = {value};")
+    for stream, i in step.stores:
+        value = f"narrow_to_{stream.dtype}(e{i})" if stream.dtype in _CONVERSIONS else f"e{i}"
+        lines.append(f"v{step.streams.index(stream)}.lane[j] = {value};")
+    return lines + [f"if (j < count) sums[{k}] += e{i};" for k, i in enumerate(step.sums)]

@@ -1,0 +1,1 @@
+"""Policies: their fields and ranges, their groups, and what a rule may call."""

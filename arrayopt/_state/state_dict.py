@@ -1,0 +1,82 @@
+"""Checks a state that comes from outside, before an optimizer takes it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._arrays.dtypes import PARAMETER_DTYPES, dtype_name, precision, state_dtype
+from .._arrays.errors import leaf_name
+from .._policy.math import Extent
+from .._policy.policy import OPTION_FIELDS
+from .._policy.ranges import Integers
+from .._policy.settings import Group, Settings
+from .records import Record
+from .scalars import scalars_of
+from .state import RUN_KEY, State
+
+
+def checked_state(
+    saved: Mapping[str, Any], settings: Settings, current: State, copy: bool = True
+) -> State:
+    """A new state from `saved`, if it suits the policy and any model that `current` has seen."""
+    state = State()
+    try:
+        state.__setstate__(saved, copy)
+        _check_counts(state)
+        for path, record in state.records.items():
+            group = settings.groups[settings.group_of(path)]
+            if record.rule == group.rule_name:
+                if (key := state.count_of(record).scalars) not in state.scalars:
+                    raise KeyError(key)
+                scalars_of(state.scalars, key, group.rule)
+        if extra := saved.keys() - state.records.keys() - {RUN_KEY}:
+            raise ValueError(f"it has no record of {min(extra)!r}")
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"this is not a whole state_dict of arrayopt: {cause}") from None
+
+    for path, record in state.records.items():
+        group = settings.groups[settings.group_of(path)]
+        record.check_rule(path, group.rule_name, state.count_of(record).at(state.t))
+        _check_arrays(path, record, state.loose[path], group)
+    if state.records and current.records:
+        _check_same_model(state.records, current.records)
+    return state
+
+
+def _check_counts(state: State) -> None:
+    for name in ("t", "skipped", "held"):
+        Integers(0).read(name, getattr(state, name))
+    for count in state.counts:
+        steps = Integers(0).read("a leaf's count", count.at(state.t))
+        if count.unaveraged is not None:
+            Integers(0).read("a leaf's count of averaged steps", steps - count.unaveraged)
+
+
+def _check_arrays(path: str, record: Record, arrays: dict[str, Any], group: Group) -> None:
+    name = leaf_name(path, "state")
+    if record.dtype not in (None, *PARAMETER_DTYPES):
+        raise ValueError(f"{name} is for dtype {record.dtype!r}")
+    for field, array in arrays.items():
+        if field not in (*group.fields, *OPTION_FIELDS):
+            raise ValueError(f"{name} has a field {field!r}, which its rule does not")
+        expected = record.shape, state_dtype(str(record.dtype))
+        if field in group.extents:
+            shape = () if group.extents[field] is Extent.ONE else array.shape
+            expected = shape, precision(str(record.dtype))
+        if (array.shape, dtype_name(array)) != expected:
+            raise ValueError(
+                f"{name}.{field} has shape {array.shape} and dtype {array.dtype}, but must have "
+                f"shape {expected[0]} and dtype {expected[1]}"
+            )
+
+
+def _check_same_model(saved: dict[str, Record], current: dict[str, Record]) -> None:
+    for path in sorted(saved.keys() ^ current.keys()):
+        where = "the saved state" if path in saved else "this optimizer"
+        raise ValueError(f"only {where} has {leaf_name(path)}")
+    for path, record in saved.items():
+        if len({record.shape, current[path].shape} - {None}) > 1:
+            raise ValueError(
+                f"{leaf_name(path)} has shape {record.shape} in the saved state, but "
+                f"{current[path].shape} in this optimizer"
+            )

@@ -1,0 +1,1 @@
+"""One step: check the arrays, plan, run the recorded program, and commit."""
