@@ -2,74 +2,79 @@
 
 import collections
 import importlib
+import textwrap
 from typing import Any, Literal
 
 from ._arrays.dtypes import PARAMETER_DTYPES, part_dtype, precision
+from ._backends.backend import Launch
 from ._policy.policy import Policy, check_policy_argument
 from ._policy.ranges import Choice
-from ._policy.settings import Group, settings_of
-from ._state.scalars import scalars_of
-from ._step.recipe import Recipe, new_program
-from ._tracing.passes import Launch, Pass
-from ._tracing.program import Program, Refused, Unexplored
+from ._policy.settings import Settings, settings_of
+from ._state.cohorts import Cohort, Key, typed_values
+from ._step.checks import G, X
+from ._step.options import Recipe
+from ._step.recipe import new_program, step_leaf
+from ._tracing.passes import Pass, Place, Stream
+from ._tracing.program import Program
+
+_RENDERERS = {"llvm": "._backends.cpu.source", "cuda": "._backends.cuda.source"}
 
 
-class _PassCollector(dict[Pass, Launch]):
-    """Notes the passes that a program asks for, and answers as if every sum were 1."""
+class _DryBlock(dict[Pass, Launch]):
+    """Notes the passes that a program launches, and answers as if every sum were 1."""
 
-    def __getattr__(self, _: str) -> Any:
+    def __init__(self, cohort: Cohort) -> None:
+        self.launchers, self.cohorts = self, [cohort]
+
+    def __getattr__(self, _: str) -> Launch:
         """Work on vectors and real arrays has no kernel, so it is left undone."""
-        return lambda *_: collections.defaultdict(float)
+        return lambda *_: collections.defaultdict(float)  # type: ignore[return-value]
 
-    def __missing__(self, wanted: Pass) -> Launch:
-        self[wanted] = lambda *_: (1.0,) * len(wanted.sums)
-        return self[wanted]
+    def __missing__(self, step: Pass) -> Launch:
+        self[step] = lambda *_: (1.0,) * len(step.sums)
+        return self[step]
 
 
 def explain(
-    policy: Policy, dtype: Any = "float32", target: Literal["llvm", "cuda"] = "llvm"
+    policy: Policy, dtype: Any = "float32", target: Literal["passes", "llvm", "cuda"] = "llvm"
 ) -> str:
     """Return the generated source of an ordinary step, one after the first.
 
-    It is one LLVM module or CUDA translation unit, with a kernel for each pass. The Python that
-    runs between them heads it, as comments. No GPU is needed.
+    The target "passes" lists each pass, and the Python that runs between them. The others give one
+    LLVM module or CUDA translation unit, headed by that Python as comments. No GPU is needed.
 
     >>> "llvm.sqrt" in ao.explain(ao.Adadelta())
     True
     """
     check_policy_argument(policy)
     dtype = Choice(PARAMETER_DTYPES).read("dtype", getattr(dtype, "__name__", str(dtype)))
-    target = Choice(("llvm", "cuda")).read("target", target)
-    settings, heading = settings_of(policy), []
-    named: dict[str, Pass] = {}
+    target = Choice(("passes", *_RENDERERS)).read("target", target)
+    settings, heading, named = settings_of(policy), list[str](), dict[str, Pass]()
     for i, group in enumerate(settings.groups):
         if not group.frozen:
-            numbers = [settings.at(t, None)[i] for t in (0, 1)]
-            program, passes = _second_step(group, dtype, numbers, settings.accumulate - 1)
+            program, passes = _second_step(settings, i, dtype)
             prefix = f"group{i}_" if i else ""
             heading += [f"# groups[{group.pattern!r}]"] if i else []
             heading.append(program.source().replace("[pass_", f"[{prefix}pass_"))
-            named |= {prefix + program.name_in_source(step): step for step in passes}
-    source = importlib.import_module(
-        f"._backends.{target.replace('llvm', 'cpu')}.source", __package__
-    )
-    return str(source.module(named, heading="\n".join(heading)))
+            named |= {prefix + program.name_of(step): step for step in passes}
+    if target == "passes":
+        listings = (
+            f"{name}:\n{textwrap.indent(str(step), '    ')}" for name, step in named.items()
+        )
+        return "\n\n".join([*heading, *listings])
+    renderer = importlib.import_module(_RENDERERS[target], __package__)
+    return str(renderer.module(named, heading="\n".join(heading)))
 
 
-def _second_step(
-    group: Group, dtype: str, numbers: list[list[float]], held: int
-) -> tuple[Program, _PassCollector]:
-    columns = tuple((name, part_dtype(dtype)) for name in ("x", "g", *group.arrays))
-    program = new_program(Recipe(group.form, columns, precision(dtype)))
-    scalars = scalars_of({}, "", group.rule)
-    for t, values in enumerate(numbers, 1):
-        while True:
-            passes = _PassCollector()
-            try:
-                scalars = program.alone(passes, values, t, scalars, held, t)[2][0]
-                break
-            except Unexplored as branch:
-                branch.explore()
-            except Refused as refusal:
-                raise ValueError(refusal.args[0]) from None
-    return program, passes
+def _second_step(settings: Settings, number: int, dtype: str) -> tuple[Program, list[Pass]]:
+    group, family = settings.groups[number], settings.families[settings.family_of[number]]
+    names = X, G, *map(str, group.arrays)
+    columns = tuple(Stream(Place.CALLER, name, part_dtype(dtype)) for name in names)
+    program = new_program(Recipe(step_leaf, family, dtype, precision(dtype), False, columns), False)
+    key = group.tuner or 0
+    values: dict[Key, object] = {key: (*typed_values(None, group.rule), 0)}
+    for t in range(2):
+        block = _DryBlock(Cohort(0, 0, key, True, number))
+        inputs = settings.at(t, None), values, settings.accumulate - 1, t, False
+        values |= program.alone(block, None, inputs)[1][0] or {}
+    return program, list(block)

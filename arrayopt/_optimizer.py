@@ -3,18 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar, cast
 
+from ._arrays.libraries import NUMPY
 from ._arrays.types import Array, Tree
-from ._backends.select import default_backend_name
+from ._backends.select import backend_name
 from ._leaf_states import LeafStates
 from ._policy.fields import own_copy
 from ._policy.policy import Policy, check_policy_argument
 from ._policy.ranges import Choice, Integers
 from ._policy.settings import settings_of
-from ._state import editing as _editing
+from ._state import editing
+from ._state.commit import RunLock
 from ._state.state import State
 from ._state.state_dict import checked_state
-from ._step.modes import CHANGE, STEP
-from ._step.parallel import Ranks
+from ._step.checks import CHANGE, STEP, UPDATE
+from ._step.parallel import Parallel
 from ._step.step import take_step
 
 Params = TypeVar("Params")
@@ -33,7 +35,7 @@ class Optimizer:
     """
 
     # So that `opt.lr = 0.1`, which would do nothing, is an error.
-    __slots__ = ("__weakref__", "_backend", "_ranks", "_state", "_take_step", "policy")
+    __slots__ = ("__weakref__", "_backend", "_lock", "_parallel", "_state", "_take_step", "policy")
 
     def __init__(
         self,
@@ -46,29 +48,42 @@ class Optimizer:
         check_policy_argument(policy)
         self.policy: Policy = own_copy(policy)
         self._backend = Choice((None, "array-api")).read("backend", backend)
-        self._state, self._ranks = State(), None
+        self._state, self._lock, self._parallel = State(), RunLock(), None
         if comm is not None or parallel is not None:
-            self._ranks = Ranks(comm, Choice(("data", "sharded")).read("parallel", parallel))
-        self._take_step = self._ranks.take_step if self._ranks else take_step
+            self._parallel = Parallel(comm, Choice(("data", "sharded")).read("parallel", parallel))
+        self._take_step = self._parallel.take_step if self._parallel else take_step
 
     def step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
         """Change `params` in place, and return them. `lr` overrides this step's rate.
 
         A refused step has changed nothing.
         """
-        self._take_step(self.policy, params, grads, self._state, STEP, self._backend, lr)
+        with self._lock.writing():
+            self._take_step(self.policy, params, grads, self._state, STEP, self._backend, lr)
         return params
 
     def compute_step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
         """Advance the state, and return the change for the caller to add to `params`."""
-        change = self._take_step(self.policy, params, grads, self._state, CHANGE, self._backend, lr)
+        with self._lock.writing():
+            change = self._take_step(
+                self.policy, params, grads, self._state, CHANGE, self._backend, lr
+            )
         return cast(Params, change)
+
+    def _update(self, params: Tree, grads: Tree) -> Tree:
+        """Step parameters that cannot be changed in place, and return new ones."""
+        with self._lock.writing():
+            state = self._state.successor()
+            params = self._take_step(self.policy, params, grads, state, UPDATE, self._backend, None)
+            self._state = state
+        return params
 
     def averaged(self, params: Params) -> Params:
         """Return new arrays like `params`, holding the iterates averaged under `average`."""
         if not any(group.averages for group in settings_of(self.policy).groups):
             raise ValueError("the policy keeps no average; set average= to a decay or 'uniform'")
-        return cast(Params, self._state.averaged(params))
+        with self._lock.reading():
+            return cast(Params, self._state.averaged(params))
 
     @property
     def t(self) -> int:
@@ -77,7 +92,8 @@ class Optimizer:
 
     @t.setter
     def t(self, steps: int) -> None:
-        _editing.set_count(self._state, Integers(0).read("t", steps))
+        with self._lock.writing():
+            editing.set_count(self._state, Integers(0).read("t", steps))
 
     @property
     def skipped(self) -> int:
@@ -87,7 +103,7 @@ class Optimizer:
     @property
     def state(self) -> Mapping[str, Any]:
         """For each leaf's path, a named tuple of its live state arrays."""
-        return LeafStates(self._state.records, self._state.array_finder())
+        return LeafStates(self._state.records, self._state.arrays)
 
     @property
     def stats(self) -> dict[str, float]:
@@ -98,31 +114,36 @@ class Optimizer:
     def backend(self) -> str:
         """What ran the last step or, before any, what NumPy arrays would get."""
         stores = self._state.stores
-        return stores[0].backend.name if stores else self._backend or default_backend_name()
+        return backend_name(stores[0].library if stores else NUMPY, self._backend)
 
     def map_state(self, path: str, function: Callable[[Array], Array]) -> None:
         """Replace each of a leaf's state arrays by `function` of it, to crop, pad or rotate."""
-        settings = settings_of(self.policy)
-        extents = settings.groups[settings.group_of(path)].extents
-        _editing.map_arrays(self._state, path, function, extents)
+        fields = settings_of(self.policy, may_be_stale=True).group_of(path).fields
+        with self._lock.writing():
+            editing.map_arrays(self._state, path, function, fields)
 
     def reset(self, path: str | None = None) -> None:
         """Forget one leaf's state and count, or the whole run."""
-        if path is None:
-            self._state = State()
-        else:
-            _editing.forget(self._state, path)
+        with self._lock.writing():
+            if path is None:
+                self._state = State()
+            else:
+                editing.forget(self._state, path)
 
     def state_dict(self) -> dict[str, Any]:
         """NumPy copies of the state by path and field, with all the rest under "__run__"."""
-        return self._state.__getstate__()
+        with self._lock.reading():
+            return self._state.__getstate__()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` returned, once its rule, paths and shapes are checked."""
-        self._state = checked_state(saved, settings_of(self.policy), self._state)
+        with self._lock.writing():
+            self._state = checked_state(saved, settings_of(self.policy), self._state)
 
     def __getstate__(self) -> dict[str, Any]:
-        ranks = {"comm": self._ranks.comm, "parallel": self._ranks.parallel} if self._ranks else {}
+        ranks = (
+            {"comm": self._parallel.comm, "parallel": self._parallel.kind} if self._parallel else {}
+        )
         return {
             "policy": self.policy,
             "backend": self._backend,

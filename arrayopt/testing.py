@@ -14,8 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ._arrays.errors import NonFiniteError
 from ._optimizer import Optimizer
 from ._policy.fields import fields_of, own_copy
-from ._policy.policy import Policy, check_policy_argument, signature_of, unwrapped
+from ._policy.policy import OPTIONS, Policy, Wrapper, check_policy_argument, rule_decays, unwrapped
 from ._policy.ranges import Choice, Integers, Interval, Range, Tuple
+from ._policy.signature import signature_of
 from ._step.step import init, update
 
 __all__ = ["check_policy"]
@@ -56,7 +57,7 @@ def check_policy(policy: Policy | type[Policy], *, variations: int = 3, seed: in
 def vary(policy: Policy, source: random.Random, also: tuple[str, ...] = ()) -> Policy:
     """A copy with its rule's fields, and those in `also`, somewhere in their ranges."""
     varied, fields = own_copy(policy), fields_of(policy.__class__)
-    for name in (*signature_of(policy.__class__).hyperparameters, *also):
+    for name in (*signature_of(type(policy).rule).hyperparameters, *also):
         if source.random() < 0.75:
             value = _sample(fields[name].range, getattr(policy, name), source)
             try:
@@ -85,13 +86,11 @@ def _sample(allowed: Range, current: Any, source: random.Random) -> Any:
 
 
 def _without_options(policy: Policy) -> Policy:
-    own = signature_of(policy.__class__).hyperparameters
-    fields = fields_of(policy.__class__)
-    options = {name: fields[name].default for name in fields_of(Policy) if name not in own}
-    plain: Policy = own_copy(policy).set_params(**options)
-    if "policy" in fields:
-        plain.set_params(policy=_without_options(plain.get_params()["policy"]))
-    return plain
+    own = signature_of(type(policy).rule).hyperparameters
+    kept = {k: v for k, v in policy.get_params(deep=False).items() if k in own or k not in OPTIONS}
+    if isinstance(policy, Wrapper):
+        kept["policy"] = _without_options(policy.policy)
+    return type(policy)(**own_copy(kept))
 
 
 def _problem(dtype: str, shapes: Any = _SHAPES, steps: int = _STEPS) -> tuple[Arrays, list[Arrays]]:
@@ -133,7 +132,7 @@ def bare_trajectory(policy: Policy, x: Any, grads: Any) -> Iterator[Any]:
     states = [each.init_state(x) for each in layers]
     for t, g in enumerate(grads, 1):
         for i, layer in enumerate(layers):
-            names = signature_of(layer.__class__).hyperparameters
+            names = signature_of(type(layer).rule).hyperparameters
             values = {name: getattr(layer, name) for name in names}
             values = {name: v(t - 1) if callable(v) else v for name, v in values.items()}
             g, states[i] = type(layer).rule(x, g, states[i], t, **values)
@@ -142,7 +141,7 @@ def bare_trajectory(policy: Policy, x: Any, grads: Any) -> Iterator[Any]:
 
 def _equals_the_bare_function(policy: Policy, dtype: str) -> None:
     """A fused step equals a direct call of the update function, and keeps the dtype."""
-    if "weight_decay" not in signature_of(unwrapped(policy)[0].__class__).hyperparameters:
+    if not rule_decays(type(unwrapped(policy)[0])):
         policy = _with(policy, weight_decay=0)
     x, grads = _problem(dtype, _SHAPES[:1])
     *_, expected = bare_trajectory(policy, x[0], [g for [g] in grads])

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import arrayopt as ao
 from arrayopt._policy.fields import fields_of
-from arrayopt._policy.policy import signature_of
+from arrayopt._policy.signature import reach_of, signature_of
 
 HERE = Path(__file__).parent
 POLICIES = sorted((n for n in ao.rules.__all__ if n[0].isupper()), key=str.lower)
@@ -29,15 +29,19 @@ marked *whole model* sums over all the arrays that it steps.
 
 def overview(name):
     kind = getattr(ao, name)
-    rule, fields = signature_of(kind), fields_of(kind)
+    rule, fields = signature_of(kind.rule), fields_of(kind)
     decay = "decoupled" if fields["decoupled_weight_decay"].default else "L2"
     decay = "its own" if "weight_decay" in rule.hyperparameters else decay
     rate, decay = (fields["lr"].default, decay) if "lr" in fields else ("", "")
     if amount := fields["weight_decay"].default:
         decay += f", {amount}"
-    arrays = ", ".join(f"`{field}`" for field in rule.array_fields)
+    arrays = ", ".join(f"`{field}`" for field in rule.fields)
+    required = [key for key, field in fields.items() if field.default is dataclasses.MISSING]
+    spans_model = (
+        "lr" in fields and reach_of(kind.rule, kind(**dict.fromkeys(required, 1))).spans_model
+    )
     cells = f"[{name}](#{name.lower()})", f"`{rule.name}`", rate, decay, arrays
-    return f"| {' | '.join(map(str, cells))} | {'yes' * rule.spans_model} |"
+    return f"| {' | '.join(map(str, cells))} | {'yes' * spans_model} |"
 
 
 def default_of(field):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 import arrayopt as ao
-from arrayopt._policy.policy import signature_of
+from arrayopt._policy.signature import signature_of
 from arrayopt.testing import vary
 
 REQUIRED = {
@@ -40,12 +40,14 @@ both_floats = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
 def owns_decay(policy):
-    return "weight_decay" in signature_of(type(policy)).hyperparameters
+    return "weight_decay" in signature_of(type(policy).rule).hyperparameters
 
 
 def call_rule(policy, x, g, state, t):
     """The bare update function, with the policy's settings, and its decay where that belongs."""
-    settings = {name: getattr(policy, name) for name in signature_of(type(policy)).hyperparameters}
+    settings = {
+        name: getattr(policy, name) for name in signature_of(type(policy).rule).hyperparameters
+    }
     if owns_decay(policy) or not policy.weight_decay:
         return policy.rule(x, g, state, t, **settings)
     if not policy.decoupled_weight_decay:

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._backends.backend import Leaf
-from . import leaves as _leaves
 from .dtypes import state_dtype
 from .errors import leaf_name
+from .leaves import Leaf, as_gradient, check_like
 from .libraries import Library, to_numpy
 from .rows import Rows, is_sparse
-from .types import Array
+from .types import Array, Indices
 
 
 def _from_scipy(leaf: Leaf, matrix: Any) -> Rows:
@@ -27,7 +26,7 @@ def _from_scipy(leaf: Leaf, matrix: Any) -> Rows:
     return Rows(indices, values)
 
 
-def _checked_indices(leaf: Leaf, given: Any) -> NDArray[np.int64]:
+def _checked_indices(leaf: Leaf, given: Any) -> Indices:
     name, indices = leaf_name(leaf.path, "grads"), to_numpy(given)
     if not leaf.shape:
         raise ValueError(f"{name} is sparse, but {leaf_name(leaf.path)} has no rows")
@@ -41,15 +40,15 @@ def _checked_indices(leaf: Leaf, given: Any) -> NDArray[np.int64]:
     return indices.astype(np.int64)
 
 
-def compact(library: Library, leaf: Leaf, given: Any) -> tuple[NDArray[np.int64], Array]:
+def compact(library: Library, leaf: Leaf, given: Any) -> tuple[Indices, Array]:
     """Check a sparse gradient. Return its rows, sorted and distinct, and a dense copy of theirs."""
     rows = given if isinstance(given, Rows) else _from_scipy(leaf, given)
     indices, tail = _checked_indices(leaf, rows.indices), leaf.shape[1:]
-    values = _leaves.as_gradient(library, leaf, rows.values)
+    values = as_gradient(library, leaf, rows.values)
     name = f"the values of {leaf_name(leaf.path, 'grads')}"
     if tuple(values.shape) != (expected := (*indices.shape, *tail)):
         raise ValueError(f"{name} have shape {tuple(values.shape)}, but must have {expected}")
-    _leaves.check_like(leaf._replace(shape=expected), name, rows.values, values)
+    check_like(leaf._replace(shape=expected), name, rows.values, values)
 
     xp, order = library.xp, np.argsort(indices, axis=None, kind="stable")
     indices = indices.ravel()[order]
@@ -78,12 +77,12 @@ def _sum_runs(library: Library, leaf: Leaf, values: Array, is_first: NDArray[np.
 def as_dense(library: Library, leaf: Leaf, given: Any) -> Array:
     """Any gradient, sparse or not, as an array of its parameter's shape."""
     if not is_sparse(given):
-        return _leaves.as_gradient(library, leaf, given)
+        return as_gradient(library, leaf, given)
     zeros = library.full(leaf.shape, 0.0, state_dtype(leaf.dtype), leaf.device)
     return library.put_rows(zeros, *compact(library, leaf, given), in_place=True)
 
 
 def checked_dense(library: Library, leaf: Leaf, given: Any) -> Array:
     g = as_dense(library, leaf, given)
-    _leaves.check_like(leaf, leaf_name(leaf.path, "grads"), given, g)
+    check_like(leaf, leaf_name(leaf.path, "grads"), given, g)
     return g

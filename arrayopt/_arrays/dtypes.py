@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .types import Array, Namespace
+from .types import Array, Device, Namespace
 
 REAL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -41,6 +41,11 @@ def precision(dtype: str) -> str:
 @functools.cache
 def itemsize(dtype: str) -> int:
     return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+def widest_float(xp: Namespace, on_device: Device) -> Any:
+    floats = xp.__array_namespace_info__().dtypes(device=on_device, kind="real floating")
+    return floats.get("float64", xp.float32)
 
 
 def to_pairs(xp: Namespace, array: Array) -> Array:

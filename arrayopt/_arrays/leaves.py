@@ -1,20 +1,39 @@
 """The checks on each parameter, gradient and option array. Every back end relies on these."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import optree
 
-from .._backends.backend import Leaf
 from .dtypes import PARAMETER_DTYPES, PARTS, dtype_name, state_dtype
 from .errors import leaf_name
 from .libraries import NUMPY, Library, library_of
 from .rows import is_sparse
-from .trees import gradient_flattener, paths_of
-from .types import Array, Tree
+from .trees import pair_flattener, paths_of
+from .types import Array, Device, Tree
 
 _NUMBER_DTYPES = ("float", "bfloat", "int", "uint")
+
+
+class Leaf(NamedTuple):
+    """One parameter array, as its state and its kernels must know it."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    order: Literal["C", "F"]
+    device: Device
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def parts(self) -> int:
+        """The real numbers in each element."""
+        return 2 if self.dtype in PARTS else 1
 
 
 class Model:
@@ -25,7 +44,7 @@ class Model:
         self.paths = paths_of(self.structure)
         self.library = library = _model_library(self.paths, self.given)
         self.arrays = [
-            as_parameter(library, path, value, in_place=False)
+            as_parameter(library, path, False, value)
             for path, value in zip(self.paths, self.given, strict=True)
         ]
         self.leaves = [
@@ -34,21 +53,22 @@ class Model:
 
     def gradients(self, grads: Tree) -> list[Any]:
         """Each leaf's, as given."""
-        return gradient_flattener(self.structure, self.paths, grads)(grads)
+        flatten = pair_flattener(self.structure, self.paths, grads)
+        return flatten((self.structure.unflatten(self.given), grads))[len(self.given) :]
 
 
 def _model_library(paths: Sequence[str], params: Sequence[Any]) -> Library:
     found: dict[Library, str] = {}
-    for path, value in zip(paths, params, strict=True):
-        if library := library_of(value):
-            found.setdefault(library, path)
+    for path, library in zip(paths, map(library_of, params), strict=True):
+        if library and library not in found:
+            found[library] = path
     if len(found) > 1:
         mixture = " and ".join(f"{leaf_name(p)} is a {lib.name} array" for lib, p in found.items())
         raise TypeError(f"one step cannot mix array libraries: {mixture}")
     return next(iter(found), NUMPY)
 
 
-def as_parameter(library: Library, path: str, value: Any, in_place: bool) -> Array:
+def as_parameter(library: Library, path: str, in_place: bool, value: Any) -> Array:
     """Return a parameter as a plain array of `library`, on the same memory if it has any."""
     if type(value) is np.ndarray and library is NUMPY and (value.flags.writeable or not in_place):
         return value
@@ -94,6 +114,8 @@ def _describe(library: Library, path: str, x: Array) -> Leaf:
 
 def as_gradient(library: Library, leaf: Leaf, value: Any) -> Array:
     """Return a gradient as a plain array of `library`, on its parameter's device."""
+    if type(value) is np.ndarray and library is NUMPY:
+        return value
     source = library_of(value)
     if not source and is_sparse(value):
         raise TypeError(f"{leaf_name(leaf.path, 'grads')} is sparse where a dense array is needed")
@@ -138,7 +160,6 @@ def check_like(leaf: Leaf, name: str, given: Any, array: Array) -> None:
 
 def as_option(library: Library, leaf: Leaf, name: str, value: Any) -> Array:
     """Return an option's array with the leaf's shape: for a complex leaf, once for each part."""
-    name = {"low": "bounds[0]", "high": "bounds[1]"}.get(name, name)
     array = adopt(library, leaf, name, value)
     if leaf.dtype in PARTS:
         with library.on(leaf.device):
@@ -154,12 +175,11 @@ def as_option(library: Library, leaf: Leaf, name: str, value: Any) -> Array:
     return library.xp.broadcast_to(array, leaf.shape)
 
 
-def layout_for(leaf: Leaf, array: Array) -> Leaf:
-    """How a pass reads an array beside this leaf. It keeps its dtype if a kernel can convert it."""
+def dtype_as_read(leaf: Leaf, array: Array) -> str:
+    """An array beside this leaf keeps its dtype, if a kernel can convert that."""
     dtype = dtype_name(array)
     keeps = dtype in PARAMETER_DTYPES and (dtype in PARTS) == (leaf.dtype in PARTS)
-    dtype = dtype if keeps else state_dtype(leaf.dtype)
-    return leaf if dtype == leaf.dtype else leaf._replace(dtype=dtype)
+    return dtype if keeps else state_dtype(leaf.dtype)
 
 
 def _refuse_mask(value: Any, name: str) -> None:

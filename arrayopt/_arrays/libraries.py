@@ -9,8 +9,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from .._policy.math import widest_float
-from .types import Array, Namespace
+from .dtypes import widest_float
+from .types import Array, Device, Indices, Namespace, Write
 
 _ANYWHERE = contextlib.nullcontext()
 
@@ -20,12 +20,14 @@ class Library:
 
     def __init__(self, name: str, xp: Namespace) -> None:
         self.name, self.xp = name, xp
+        self.assigns_rows = name in ("numpy", "cupy", "torch")
+        """The standard has no assignment through indices."""
 
     def plain(self, array: Array) -> Array:
         """The same memory as an ordinary array: no subclass, no autograd."""
         return array
 
-    def adopt(self, value: Any, device: Any) -> Array:
+    def adopt(self, value: Any, device: Device) -> Array:
         """Bring host data, or an array of this library, to `device`."""
         if library_of(value) is not self:
             return self.xp.asarray(to_numpy(value), device=device, copy=True)
@@ -36,15 +38,14 @@ class Library:
         array = self.plain(array)
         return np.from_dlpack(array, device="cpu") if self.has_memory(array) else np.asarray(array)
 
-    def device(self, array: Array) -> Any:
-        """A hashable name for where the array is."""
+    def device(self, array: Array) -> Device:
         return compat.device(array)
 
-    def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+    def on(self, device: Device) -> contextlib.AbstractContextManager[Any]:
         """The context in which to compute on a device's arrays."""
         return _ANYWHERE
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Array:
         return self.xp.full(shape, value, dtype=self.dtype(dtype), device=device)
 
     def dtype(self, name: str) -> Any:
@@ -55,28 +56,30 @@ class Library:
         with self.on(self.device(array)):
             return self.xp.astype(array, self.dtype(dtype), copy=copy)
 
-    def widest_float(self, device: Any) -> Any:
+    def widest_float(self, device: Device) -> Any:
         return widest_float(self.xp, device)
 
     def is_finite(self, array: Array) -> bool:
         with self.on(self.device(array)):
             return bool(self.xp.all(self.xp.isfinite(array)))
 
-    def take_rows(self, array: Array, rows: Any) -> Array:
-        """A dense copy in C order. `rows` is a NumPy array."""
+    def take_rows(self, array: Array, rows: Indices) -> Array:
+        """A dense copy in C order."""
         with self.on(device := self.device(array)):
             return self.xp.take(array, self.adopt(rows, device), axis=0)
 
-    def put_rows(self, array: Array, rows: Any, values: Array, in_place: bool) -> Array:
+    def put_rows(self, array: Array, rows: Indices, values: Array, in_place: bool) -> Array:
         """`array` with some distinct rows replaced; with `in_place`, in its memory if it can."""
         with self.on(device := self.device(array)):
-            if in_place and self.name in ("numpy", "cupy", "torch"):
+            if in_place and self.assigns_rows:
                 array[self.adopt(rows, device)] = values
                 return array
-            # The standard has no assignment through indices.
             source = np.arange(array.shape[0])
             source[rows] = len(source) + np.arange(len(rows))
             return self.take_rows(self.xp.concat([array, values], axis=0), source)
+
+    def assigning(self, target: Array, index: object, value: Array) -> Write:
+        return operator.setitem, target, index, value
 
     def settled(self, arrays: list[Array]) -> list[Array]:
         """The results of a step, in a form that does not grow from step to step."""
@@ -106,16 +109,16 @@ class NumPy(Library):
     def plain(self, array: Array) -> Array:
         return np.asarray(array)
 
-    def adopt(self, value: Any, device: Any) -> Array:
+    def adopt(self, value: Any, device: Device) -> Array:
         return to_numpy(value)
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         return np.asarray(array)
 
-    def device(self, array: Array) -> Any:
+    def device(self, array: Array) -> Device:
         return "cpu"
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Array:
         return np.full(shape, value, dtype)
 
     def astype(self, array: Array, dtype: str, copy: bool = False) -> Array:
@@ -136,6 +139,9 @@ class NumPy(Library):
 
     def strides(self, array: Array) -> tuple[int, ...]:
         return array.strides  # type: ignore[no-any-return]
+
+    def header(self, array: Array) -> tuple[Any, ...]:
+        return (dtype := array.dtype), dtype.num, array.flags.num, array.shape, array.strides
 
 
 class Torch(Library):
@@ -164,7 +170,7 @@ class Dask(Library):
     def settled(self, arrays: list[Array]) -> list[Array]:
         return list(importlib.import_module("dask").persist(*arrays))
 
-    def device(self, array: Array) -> Any:
+    def device(self, array: Array) -> Device:
         return "cpu"
 
 
@@ -173,7 +179,7 @@ class CuPy(Library):
 
     # These run for every array at every step.
     address: Any = operator.attrgetter("data.ptr")
-    device: Any = operator.attrgetter("data.device_id")
+    device: Device = operator.attrgetter("data.device_id")
     strides: Any = operator.attrgetter("strides")
     header: Any = operator.attrgetter("shape", "strides", "dtype", "data.device_id")
 
@@ -181,7 +187,7 @@ class CuPy(Library):
         super().__init__(name, xp)
         self.cupy = importlib.import_module("cupy")
 
-    def adopt(self, value: Any, device: Any) -> Array:
+    def adopt(self, value: Any, device: Device) -> Array:
         if library_of(value) is not self:
             value = to_numpy(value).copy(order="K")  # the upload may outlast this call
         elif self.device(value) == device:
@@ -192,15 +198,22 @@ class CuPy(Library):
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         return array.get(order="A")  # type: ignore[no-any-return]
 
-    def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+    def on(self, device: Device) -> contextlib.AbstractContextManager[Any]:
         return self.cupy.cuda.Device(device)  # type: ignore[no-any-return]
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Any) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, device: Device) -> Array:
         with self.on(device):
             return self.cupy.full(shape, value, dtype)
 
-    def widest_float(self, device: Any) -> Any:
+    def widest_float(self, device: Device) -> Any:
         return np.float64
+
+    def assigning(self, target: Array, index: object, value: Array) -> Write:
+        return self._assign, target, index, value
+
+    def _assign(self, target: Array, index: object, value: Array) -> None:
+        with self.on(self.device(target)):
+            target[index] = value
 
     def is_writable(self, array: Array) -> bool:
         return True

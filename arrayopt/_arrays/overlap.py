@@ -1,26 +1,28 @@
 """Finding arrays that share memory, from their addresses and strides alone."""
 
-import bisect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .errors import leaf_name
-from .types import cached
+from .types import Indices, cached
 
 
 class Footprint(NamedTuple):
-    """Where a non-empty array's bytes lie, relative to its address."""
+    """An array's bytes lie from `low` to `high`, relative to its address."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    itemsize: int
-    low: int
-    high: int
-    may_repeat: bool
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    itemsize: int = 0
+    low: int = 0
+    high: int = 0
+    may_repeat: bool = False
     """False when the strides prove that no two elements share a byte."""
+
+
+NOWHERE = Footprint()
 
 
 @cached
@@ -39,68 +41,57 @@ class Placed(NamedTuple):
     footprint: Footprint
 
 
-class Regions:
-    """The sorted, separate address ranges that hold some parameters, none of which overlap."""
+class Overlaps:
+    """Watches the arrays at `addresses`. Those with `paths` come first, and are the parameters."""
 
-    def __init__(self, parameters: Sequence[Placed]) -> None:
-        self.starts: list[int] = []
-        self.ends: list[int] = []
-        clusters: list[list[Placed]] = []
-        for placed in sorted(parameters):
-            end = placed.start + placed.footprint.high - placed.footprint.low
-            if clusters and placed.start < self.ends[-1]:
-                clusters[-1].append(placed)
-                self.ends[-1] = max(self.ends[-1], end)
-            else:
-                clusters.append([placed])
-                self.starts.append(placed.start)
-                self.ends.append(end)
-        for cluster, end in zip(clusters, self.ends, strict=True):
-            if len(cluster) > 1 or cluster[0].footprint.may_repeat:
-                _refuse_shared_bytes(cluster, end)
+    def __init__(self, paths: Sequence[str], footprints: Sequence[Footprint], addresses: Indices):
+        self._paths, self._footprints, self._addresses = paths, footprints, addresses
+        self._offsets = np.array([[f.low for f in footprints], [f.high for f in footprints]])
+        self._parameters = addresses[: len(paths)], self._offsets[:, : len(paths)]
+        self._may_repeat = any(f.may_repeat for f in footprints[: len(paths)])
+        self.approved = np.full(len(paths), -1)
+        """The addresses at which the parameters were last found disjoint."""
+        self.ranges = np.zeros((2, len(paths)), np.int64)
+        """Their starts and their ends, each row sorted. The ranges cover the same bytes so."""
+        self._neighbours = self.ranges[0, 1:], self.ranges[1, :-1]
+        self._clear = b""
 
-    def touch(self, start: int, end: int) -> bool:
-        after = bisect.bisect_right(self.ends, start)
-        return after < len(self.starts) and self.starts[after] < end
+    def have_moved(self) -> bool:
+        return self._parameters[0].tobytes() != self.approved.tobytes()
 
+    def approve(self) -> None:
+        """Refuse parameters that share memory."""
+        self.approved.fill(-1)
+        np.add(*self._parameters, self.ranges).sort()
+        if self._may_repeat or np.count_nonzero(np.less(*self._neighbours)):
+            for cluster, end in self._clusters():
+                if len(cluster) > 1 or cluster[0].footprint.may_repeat:
+                    _refuse_shared_bytes(cluster, end)
+        self.approved[:] = self._parameters[0]
 
-class OverlapGuard:
-    """Watches a step's arrays, of which those with `paths` come first and are written.
-
-    `on_approval` is given the ranges of the parameters whenever they have been found disjoint.
-    """
-
-    def __init__(
-        self,
-        paths: Sequence[str],
-        footprints: Mapping[int, Footprint],
-        on_approval: Callable[[list[int], list[int]], None],
-    ) -> None:
-        self._paths, self._on_approval = paths, on_approval
-        self._parameters = {i: f for i, f in footprints.items() if i < len(paths)}
-        self._inputs = {i: f for i, f in footprints.items() if i >= len(paths)}
-        self._approved: list[int] | None = None
-        self._clear: list[int] | None = None
-
-    def inputs_at_risk(self, addresses: list[int]) -> list[int]:
-        """Refuse parameters that overlap, and find the inputs that the step would overwrite."""
-        if not self._parameters:
+    def inputs_at_risk(self) -> list[int]:
+        """The other arrays that writing to the approved parameters might change."""
+        if (addresses := self._addresses.tobytes()) == self._clear:
             return []
-        if (own := addresses[: len(self._paths)]) != self._approved:
-            placed = [
-                Placed(own[i] + f.low, self._paths[i], f) for i, f in self._parameters.items()
-            ]
-            self._regions, self._approved = Regions(placed), own
-        self._on_approval(self._regions.starts, self._regions.ends)
-        if addresses == self._clear:
-            return []
-        at_risk = [
-            i
-            for i, f in self._inputs.items()
-            if addresses[i] and self._regions.touch(addresses[i] + f.low, addresses[i] + f.high)
-        ]
-        self._clear = None if at_risk else addresses
-        return at_risk
+        (starts, ends), (low, high) = self.ranges, self._addresses + self._offsets
+        nearest = ends[:-1].searchsorted(low, "right")
+        touches = (starts[nearest] < high) & (low < ends[nearest]) & (low < high)
+        at_risk = len(starts) + np.flatnonzero(touches[len(starts) :])
+        self._clear = b"" if len(at_risk) else addresses
+        return list(map(int, at_risk))
+
+    def _clusters(self) -> list[tuple[list[Placed], int]]:
+        """The parameters whose ranges touch, and where each such set ends."""
+        known = zip(self._addresses.tolist(), self._paths, self._footprints, strict=False)
+        clusters: list[tuple[list[Placed], int]] = []
+        for placed in sorted(Placed(at + f.low, path, f) for at, path, f in known if f.itemsize):
+            members, end = (
+                clusters.pop() if clusters and placed.start < clusters[-1][1] else ([], 0)
+            )
+            members.append(placed)
+            span = placed.footprint.high - placed.footprint.low
+            clusters.append((members, max(end, placed.start + span)))
+        return clusters
 
 
 def _refuse_shared_bytes(cluster: list[Placed], end: int) -> None:

@@ -22,4 +22,4 @@ class Rows:
 
 
 def is_sparse(value: Any) -> bool:
-    return isinstance(value, Rows) or hasattr(value, "tocoo")
+    return isinstance(value, Rows) or hasattr(type(value), "tocoo")

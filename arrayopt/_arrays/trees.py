@@ -10,6 +10,8 @@ from .errors import leaf_name
 from .types import Tree
 
 Keys = tuple[Any, ...]
+Flatten = Callable[[Tree], list[Any]]
+"""Lists the parameters, and then their gradients in the same order."""
 
 
 def _path(keys: Keys) -> str:
@@ -36,23 +38,16 @@ def paths_of(structure: optree.PyTreeSpec) -> list[str]:
     return paths
 
 
-def gradient_flattener(
-    structure: optree.PyTreeSpec, paths: list[str], grads: Tree
-) -> Callable[[Tree], list[Any]]:
-    """Return a function that lists gradients like `grads` in the order of `paths`.
-
-    The function raises ValueError for gradients of another structure.
-    """
+def pair_flattener(structure: optree.PyTreeSpec, paths: list[str], grads: Tree) -> Flatten:
+    """For `(params, grads)` like these. It raises ValueError for trees of another structure."""
     try:
         structure.flatten_up_to(grads)
     except ValueError:
         return _flattener_by_path(structure, paths, grads)
-    return structure.flatten_up_to
+    return optree.treespec_tuple([structure, structure]).flatten_up_to
 
 
-def _flattener_by_path(
-    structure: optree.PyTreeSpec, paths: list[str], grads: Tree
-) -> Callable[[Tree], list[Any]]:
+def _flattener_by_path(structure: optree.PyTreeSpec, paths: list[str], grads: Tree) -> Flatten:
     """Match leaves whose containers differ: a tuple for a list, or None for a whole branch."""
     own = optree.tree_structure(grads)
     position = {path: i for i, path in enumerate(map(_path, _keys(own)))}
@@ -71,9 +66,9 @@ def _flattener_by_path(
         raise ValueError(f"grads does not have the structure of params: {detail}")
     picks = [position.get(path) for path in paths]
 
-    def flatten(tree: Tree) -> list[Any]:
-        leaves = own.flatten_up_to(tree)
-        return [None if pick is None else leaves[pick] for pick in picks]
+    def flatten(pair: Tree) -> list[Any]:
+        params, leaves = structure.flatten_up_to(pair[0]), own.flatten_up_to(pair[1])
+        return params + [None if pick is None else leaves[pick] for pick in picks]
 
     return flatten
 

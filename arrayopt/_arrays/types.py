@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
+import numpy as np
+
 Array: TypeAlias = Any
 """An array of any array API library."""
 
@@ -15,6 +17,17 @@ Tree: TypeAlias = Any
 
 Schedule: TypeAlias = Callable[[int], float]
 """Gives a hyperparameter's value from the number of steps already taken."""
+
+Traced: TypeAlias = Any
+"""A stand-in, where it is used as the array or the number that it stands for."""
+
+Device: TypeAlias = Any
+"""A hashable name for where an array is."""
+
+Indices: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+
+Write: TypeAlias = tuple[Any, ...]
+"""A function and its arguments. The call allocates nothing, cannot fail and returns nothing."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 

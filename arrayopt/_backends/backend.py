@@ -1,172 +1,131 @@
-"""What a back end provides: storage for state, and a way to launch passes over many arrays."""
+"""What a back end provides: memory for state, and a way to launch passes over many arrays."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._arrays.dtypes import PARTS, precision
+from .._arrays.dtypes import precision
+from .._arrays.fields import StateField
+from .._arrays.leaves import Leaf
 from .._arrays.libraries import NUMPY, Library
-from .._arrays.types import Array
-from .._policy.math import Extent
-from .reader import Expected, Reader
-from .runner import Runner
+from .._arrays.overlap import Overlaps
+from .._arrays.types import Array, Indices
+from .._tracing.passes import Pass
+from .reader import Expected, Read, Reader
 from .stager import Staged, Stager
+from .store import Store
+
+ABSENT = -1
 
 
-class Leaf(NamedTuple):
-    """One parameter array, as its state and its kernels must know it."""
+class Members(bytes):
+    """The leaves that a launch covers: for each slot, its row of numbers or `ABSENT`, as int32."""
 
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    order: Literal["C", "F"]
-    device: Any
+    @cached_property
+    def rows(self) -> dict[int, int]:
+        """By slot, for those that are covered."""
+        return {slot: row for slot, row in enumerate(memoryview(self).cast("i")) if row != ABSENT}
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def parts(self) -> int:
-        """The real numbers in each element."""
-        return 2 if self.dtype in PARTS else 1
+    @cached_property
+    def is_everyone(self) -> bool:
+        return ABSENT not in memoryview(self).cast("i")
 
 
-@dataclass(slots=True)
+Launch: TypeAlias = Callable[..., Sequence[Any]]
+"""Takes the members, the bytes of their rows of numbers, and any vectors. It runs its pass and
+returns the sums or, if the pass is final, only returns the `Write`s that will run it."""
+
+
 class Table:
-    """The arrays of the step under way. A leaf's entry in a column is at `columns[name] + leaf`."""
+    """The caller's arrays in the step under way. A leaf's is at `columns[name] + leaf`.
 
-    columns: dict[str, int]
-    addresses: NDArray[np.int64]
-    arrays: list[Array] = field(default_factory=list)
-    selections: dict[int, NDArray[np.int64]] = field(default_factory=dict)
-    """For a leaf with a row-sparse gradient, the rows that its entry in "g" holds."""
-    pacer: Any = None
-    """Set by a back end that wants to be called at the start of each step."""
-
-
-class Store(ABC):
-    """The state of leaves that share a dtype and a device. A field is zero until first used.
-
-    `extents` names the fields that are not kept for each element.
+    Those from `first_result` on are new, and will be returned.
     """
 
-    __slots__ = ("backend", "extents", "fields", "leaves")
+    def __init__(self, columns: dict[str, int], addresses: Indices, first_result: int) -> None:
+        self.columns, self.addresses, self.first_result = columns, addresses, first_result
+        self.arrays: list[Array] = []
+        self.selections: dict[int, Indices] = {}
+        """For a leaf with a row-sparse gradient, the rows that the gradient holds."""
 
-    def __init__(self, backend: Any, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]):
-        self.backend, self.leaves, self.extents = backend, leaves, extents
-        self.fields: dict[str, Any] = {}
+
+class Runner(ABC):
+    """Runs passes on the leaves of one store. `leaves` gives each slot's position in the table.
+
+    A step whose state is not `in_place` sets `store` first.
+    """
+
+    def __init__(self, table: Table, store: Store, leaves: Sequence[int], in_place: bool) -> None:
+        self.table, self.store, self.leaves, self.in_place = table, store, leaves, in_place
+        self.library, self.like = store.library, store.leaves[0]
+        self.dtype = precision(self.like.dtype)
 
     @abstractmethod
-    def read(self, name: str, slot: int) -> Array:
-        """One leaf's live array of elements."""
+    def bind(self, step: Pass) -> Launch: ...
 
-    @abstractmethod
-    def write(self, name: str, slot: int, array: Array) -> None:
-        """Copy in an array of elements, of any library."""
+    @cached_property
+    def scratch(self) -> Store:
+        return type(self.store)(self.library, self.store.vectors, self.store.leaves, {})
 
-    @abstractmethod
-    def successor(self) -> Self:
-        """A store that shares this one's arrays, for a step that leaves them unchanged."""
 
-    def arrays(self, slot: int) -> dict[str, Array]:
-        found = {}
-        for name, held in sorted(self.fields.items()):
-            if name not in self.extents:
-                found[name] = self.read(name, slot)
-            else:
-                found[name] = held[slot, ...] if self.extents[name] is Extent.ONE else held[slot]
-        return found
+class Launchers(dict[Pass, Launch]):
+    """Kept apart from the runner that they refer to, so that no cycle holds the state's memory."""
 
-    def take(self, slot: int, arrays: Mapping[str, Array]) -> None:
-        """Copy in what `arrays` gave, from any store."""
-        backend, device = self.backend, self.leaves[0].device
-        for name, array in arrays.items():
-            if name not in self.extents:
-                self.write(name, slot, array)
-            elif self.extents[name] is Extent.ONE:
-                self.write_vector(name, slot, backend.vectors.adopt(array, device), True)
-            else:
-                self.summaries(name)[slot] = self._summary(backend.library.adopt(array, device))
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
 
-    def vector(self, name: str) -> Array:
-        if name not in self.fields:
-            self.fields[name] = self._zeros(self.backend.vectors, (len(self.leaves),))
-        return self.fields[name]
-
-    def write_vector(self, name: str, slots: Any, values: Array, in_place: bool) -> None:
-        with self.backend.vectors.on(self.leaves[0].device):
-            self.fields[name] = self.vector(name) if in_place else self.vector(name).copy()
-            self.fields[name][slots] = values
-
-    def summaries(self, name: str) -> list[Array]:
-        if name not in self.fields:
-            self.fields[name] = [self._zeros(self.backend.library, ()) for _ in self.leaves]
-        return self.fields[name]  # type: ignore[no-any-return]
-
-    def write_summaries(self, name: str, slots: Sequence[int], arrays: Sequence[Array]) -> None:
-        self.fields[name] = held = self.summaries(name).copy()
-        for slot, array in zip(slots, arrays, strict=True):
-            held[slot] = self._summary(array)
-
-    def _summary(self, array: Array) -> Array:
-        array = self.backend.library.astype(array, precision(self.leaves[0].dtype), copy=True)
-        return np.asarray(array) if isinstance(array, np.generic) else array
-
-    def _zeros(self, library: Library, shape: tuple[int, ...]) -> Array:
-        return library.full(shape, 0.0, precision(self.leaves[0].dtype), self.leaves[0].device)
+    def __missing__(self, step: Pass) -> Launch:
+        self[step] = self.runner.bind(step)
+        return self[step]
 
 
 class Backend(ABC):
     """Runs passes on the arrays of one library."""
 
-    name: str
+    store_type: type[Store]
+    runner_type: type[Runner]
     writes_by_address: bool
-    """Whether results go into arrays made beforehand, which must then be kept."""
+    """Whether results go into arrays that were made beforehand."""
 
-    def __init__(self, library: Library) -> None:
-        self.library = library
-        self.vectors: Library = NUMPY
-        """The library that holds one number for each leaf."""
+    def __init__(self, library: Library, vectors: Library = NUMPY) -> None:
+        self.library, self.vectors = library, vectors
 
-    @abstractmethod
-    def store(self, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]) -> Store: ...
+    def store(self, leaves: tuple[Leaf, ...], fields: Mapping[str, StateField]) -> Store:
+        return self.store_type(self.library, self.vectors, leaves, fields)
 
-    @abstractmethod
-    def runner(
-        self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
-    ) -> Runner: ...
-
-    def header(self, array: Array) -> Any:
-        """All that the checks of a step depend on, except the address."""
-        return self.library.header(array)
-
-    def reader(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> Reader:
-        return Reader(self.library, expected, addresses, self.writes_by_address)
+    def reader(self, expected: Sequence[Expected | None], table: Table, overlaps: Overlaps) -> Read:
+        return Reader(
+            self.library, expected, table.addresses, overlaps, self.writes_by_address
+        ).read
 
     def stager(self, staged: Mapping[int, Staged], table: Table) -> Stager:
-        return Stager(self, staged, table.addresses)
+        return Stager(self.library, staged, table.addresses)
 
-    @abstractmethod
-    def can_run_on(self, array: Array, leaf: Leaf) -> bool:
+    def address(self, array: Array) -> int:
+        return self.library.address(array)
+
+    def can_run_on(self, array: Array, dtype: str, order: str) -> bool:
         """Whether a pass can use this array as it is."""
+        dense = array.flags.f_contiguous if order == "F" else array.flags.c_contiguous
+        aligned = self.address(array) % array.itemsize == 0
+        return bool(array.dtype == np.dtype(dtype) and dense and aligned)
 
     @abstractmethod
-    def empty(self, leaf: Leaf) -> Array:
+    def empty(self, like: Leaf) -> Array:
         """An array that a pass can use."""
 
-    @abstractmethod
     def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
         """A function that makes the places for one step's results."""
-
-    @abstractmethod
-    def duplicate(self, array: Array, leaf: Leaf) -> Array:
-        """A copy that a pass can use."""
+        return lambda: list(map(self.empty, leaves))
 
     def copy(self, target: Array, source: Array) -> None:
-        target[...] = source
+        with self.library.on(self.library.device(target)):
+            target[...] = source
+
+    def duplicate(self, array: Array, like: Leaf) -> Array:
+        """A copy that a pass can use."""
+        self.copy(new := self.empty(like), array)
+        return new

@@ -1,164 +1,129 @@
 """The portable back end: passes are interpreted with the arrays' own namespace."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from .._arrays.dtypes import PARTS, from_pairs, state_dtype, to_pairs
-from .._arrays.types import Array
-from .._policy.math import Extent
-from .._tracing.operations import OPERATIONS
-from .._tracing.passes import Launch, Pass, Stream
-from .backend import Backend, Leaf, Store, Table
-from .runner import Runner
-
-
-class PortableStore(Store):
-    """A list of separate arrays for each field."""
-
-    __slots__ = ()
-    backend: "PortableBackend"
-
-    def field(self, name: str) -> list[Array]:
-        if name not in self.fields:
-            self.fields[name] = [
-                self.backend.zeros(leaf._replace(dtype=state_dtype(leaf.dtype)))
-                for leaf in self.leaves
-            ]
-        return self.fields[name]  # type: ignore[no-any-return]
-
-    def read(self, name: str, slot: int) -> Array:
-        return self.field(name)[slot]
-
-    def write(self, name: str, slot: int, array: Array) -> None:
-        leaf, library = self.leaves[slot], self.backend.library
-        array = library.adopt(array, leaf.device)
-        self.field(name)[slot] = library.astype(array, state_dtype(leaf.dtype), copy=True)
-
-    def successor(self) -> Self:
-        new = type(self)(self.backend, self.leaves, self.extents)
-        new.fields = {name: held.copy() for name, held in self.fields.items()}
-        return new
+from .._arrays.dtypes import PARTS, from_pairs, to_pairs
+from .._arrays.leaves import Leaf
+from .._arrays.types import Array, Write
+from .._tracing.operations import Operation
+from .._tracing.passes import Number, Pass, Place, Stream
+from .backend import Backend, Launch, Members, Runner
+from .store import Store
 
 
 class PortableRunner(Runner):
-    store: PortableStore
-
     def bind(self, step: Pass) -> Launch:
-        library, device = self.backend.library, self.like.device
-        wide, whole = library.widest_float(device), step.whole_sums
+        return functools.partial(self._launch, step)
 
-        @np.errstate(all="ignore")  # a warning turned into an error would leave half a step
-        def launch(*arguments: Any) -> tuple[Any, ...]:
-            numbers = {
-                i: self._number(arguments[detail] if operation == "argument" else detail)
-                for i, (operation, _, detail) in enumerate(step.instructions)
-                if operation in ("argument", "constant")
-            }
-            sums: list[list[Array]] = [[] for _ in step.sums]
-            with library.on(device):
-                for i, row in enumerate(self.rows):
-                    own = [vector[i] for vector in arguments[step.argument_count :]]
-                    results = self._evaluate(step, row, numbers, own)
-                    for terms, result in zip(sums, results, strict=False):
-                        terms.append(library.xp.sum(result, dtype=wide))
-                    for (stream, _), result in zip(step.stores, results, strict=False):
-                        self._store(stream, row, result)
-                return (
-                    *(float(sum(terms)) for terms in sums[:whole]),
-                    *(
-                        np.sqrt(list(map(float, terms))).astype(self.dtype)
-                        for terms in sums[whole:]
-                    ),
-                )
-
-        return launch
+    @np.errstate(all="ignore")  # kernels do not warn either
+    def _launch(self, step: Pass, members: Members, numbers: bytes, *vectors: Array) -> list[Any]:
+        """A final pass computes every result before any is written, as memory may run out."""
+        library, xp = self.library, self.library.xp
+        given = {
+            row: self._given(step, memoryview(numbers).cast("d")[row * step.number_count :])
+            for row in set(members.rows.values())
+        }
+        sums, writes = np.zeros((len(step.sums), len(self.leaves))), list[Write]()
+        with library.on(self.like.device):
+            wide = library.widest_float(self.like.device) if step.sums else None
+            for slot, row in members.rows.items():
+                results = self._evaluate(step, slot, given[row].copy(), vectors)
+                for k in range(len(step.sums)):
+                    sums[k, slot] = float(xp.sum(results[k], dtype=wide))
+                for (stream, _), result in zip(step.stores, results, strict=False):
+                    writes += self._storing(step, stream, slot, result)
+        if step.is_final:
+            return writes
+        totals, norms = sums[: step.total_count], np.sqrt(sums[step.total_count :])
+        return [*map(sum, totals.tolist()), *norms.astype(self.dtype)]
 
     def _number(self, value: float) -> Array:
         rounded = float(np.dtype(self.dtype).type(value))  # torch refuses one that overflows
-        return self.backend.library.full((), rounded, self.dtype, self.like.device)
+        return self.library.full((), rounded, self.dtype, self.like.device)
+
+    def _given(self, step: Pass, row: Sequence[float]) -> dict[int, Array]:
+        return {
+            i: self._number(row[op.position] if isinstance(op, Number) else op)
+            for i, (op, _) in enumerate(step.instructions)
+            if isinstance(op, Number | float)
+        }
 
     def _evaluate(
-        self, step: Pass, row: tuple[int, int], numbers: dict[int, Array], own: list[float]
+        self, step: Pass, slot: int, values: dict[int, Array], vectors: Sequence[Array]
     ) -> list[Array]:
         """One leaf's sums or stores. A value is dropped after its last use."""
-        library, values = self.backend.library, numbers.copy()
-        outputs = [*step.sums, *(value for _, value in step.stores)]
+        library, outputs = self.library, [*step.sums, *(value for _, value in step.stores)]
         last_use = {j: i for i, each in enumerate(step.instructions) for j in each.operands}
-        for i, (operation, operands, detail) in enumerate(step.instructions):
-            if operation == "load" and detail.kind == "vector":
-                values[i] = self._number(own[int(detail.name)])
-            elif operation == "load":
-                array = self._load(detail, row)
-                if self.like.dtype in PARTS:
-                    array = to_pairs(library.xp, library.astype(array, self.like.dtype))
+        for i, (op, operands) in enumerate(step.instructions):
+            if isinstance(op, Stream) and op.place is Place.VECTOR:
+                values[i] = self._number(vectors[step.streams.index(op)][slot])
+            elif isinstance(op, Stream):
                 # What is stored as it was loaded must not stay tied to its source.
-                values[i] = library.astype(array, self.dtype, copy=i in outputs)
-            elif narrow := operation.partition("round_to_")[2]:
-                values[i] = library.astype(library.astype(values[operands[0]], narrow), self.dtype)
-            elif i not in numbers:
-                function = getattr(library.xp, OPERATIONS[operation].array_api)
-                values[i] = function(*(values[j] for j in operands))
+                values[i] = library.astype(self._load(step, op, slot), self.dtype, i in outputs)
+            elif isinstance(op, Operation) and op.rounds_to:
+                rounded = library.astype(values[operands[0]], op.rounds_to)
+                values[i] = library.astype(rounded, self.dtype)
+            elif isinstance(op, Operation):
+                values[i] = getattr(library.xp, op.array_api)(*(values[j] for j in operands))
             for j in set(operands).difference(outputs):
                 if last_use[j] == i:
                     del values[j]
         results = [values[i] for i in outputs]
         return library.settled(results) if step.stores else results
 
-    def _place(self, stream: Stream, row: tuple[int, int]) -> tuple[list[Array], int]:
-        if stream.kind == "column":
-            return self.table.arrays, self.table.columns[stream.name] + row[0]
-        return (self.store if stream.kind == "state" else self.scratch).field(stream.name), row[1]
+    def _place(self, stream: Stream, slot: int) -> tuple[list[Array], int]:
+        if stream.place >= Place.CALLER:
+            return self.table.arrays, self.table.columns[stream.name] + self.leaves[slot]
+        store = self.store if stream.place is Place.STATE else self.scratch
+        return (store.writable if stream.is_written else store.readable)(stream.name), slot
 
-    def _load(self, stream: Stream, row: tuple[int, int]) -> Array:
-        arrays, index = self._place(stream, row)
-        if self.is_sparse and (stream.name, stream.kind) != ("g", "column"):
-            return self.backend.library.take_rows(arrays[index], self.selection)
-        return arrays[index]
+    def _load(self, step: Pass, stream: Stream, slot: int) -> Array:
+        library, array = self.library, operator.getitem(*self._place(stream, slot))
+        if step.is_sparse and stream.place is not Place.ROWS:
+            array = library.take_rows(array, self.table.selections[self.leaves[slot]])
+        if self.like.dtype in PARTS:
+            return to_pairs(library.xp, library.astype(array, self.like.dtype))
+        return array
 
-    def _store(self, stream: Stream, row: tuple[int, int], value: Array) -> None:
-        library, columns = self.backend.library, self.table.columns
+    def _storing(self, step: Pass, stream: Stream, slot: int, value: Array) -> list[Write]:
+        library, (arrays, index) = self.library, self._place(stream, slot)
         if self.like.dtype in PARTS:
             value = from_pairs(library.xp, value, library.dtype(self.like.dtype))
         else:
             value = library.astype(value, stream.dtype)
         if isinstance(value, np.generic):  # NumPy's arithmetic turns 0-d arrays into scalars
             value = np.asarray(value)
-        in_place = columns["out"] == columns["x"] if stream.kind == "column" else self.in_place
-        arrays, index = self._place(stream, row)
-        if self.is_sparse:
-            value = library.put_rows(arrays[index], self.selection, value, in_place)
-        if in_place and library.has_memory(value):
-            if value is not arrays[index]:
-                arrays[index][...] = value
-        else:
-            arrays[index] = value
+        is_result = stream.place is Place.CALLER and index >= self.table.first_result
+        is_live = step.is_final and self.in_place and not is_result
+        if step.is_sparse:
+            rows = self.table.selections[self.leaves[slot]]
+            if is_live and library.assigns_rows:
+                return [
+                    library.assigning(arrays[index], library.adopt(rows, self.like.device), value)
+                ]
+            value = library.put_rows(arrays[index], rows, value, in_place=False)
+        if is_live and library.has_memory(value):
+            return [library.assigning(arrays[index], ..., value)]
+        if step.is_final:
+            return [(operator.setitem, arrays, index, value)]
+        arrays[index] = value
+        return []
 
 
 class PortableBackend(Backend):
-    name = "array-api"
-    writes_by_address = False
+    store_type, runner_type, writes_by_address = Store, PortableRunner, False
 
-    def store(self, leaves: tuple[Leaf, ...], extents: Mapping[str, Extent]) -> Store:
-        return PortableStore(self, leaves, extents)
-
-    def runner(
-        self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
-    ) -> Runner:
-        return PortableRunner(table, store, rows, in_place)
-
-    def can_run_on(self, array: Array, leaf: Leaf) -> bool:
+    def can_run_on(self, array: Array, dtype: str, order: str) -> bool:
         return True
 
-    def zeros(self, leaf: Leaf) -> Array:
-        return self.library.full(leaf.shape, 0.0, leaf.dtype, leaf.device)
+    def empty(self, like: Leaf) -> Array:
+        return None  # a pass makes its own results
 
-    empty = zeros
-
-    def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Any]]:
-        return lambda: [None] * len(leaves)  # the pass makes its own results
-
-    def duplicate(self, array: Array, leaf: Leaf) -> Array:
-        with self.library.on(leaf.device):
+    def duplicate(self, array: Array, like: Leaf) -> Array:
+        with self.library.on(like.device):
             return self.library.xp.asarray(array, copy=True)

@@ -1,76 +1,74 @@
 """Telling whether a step's arrays still look like those that were checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._arrays.libraries import Library
-from .._arrays.types import Array
+from .._arrays.overlap import NOWHERE, Footprint, Overlaps
+from .._arrays.types import Array, Indices
 
-SAME, MOVED, GAPS, CHANGED = 0, 1, 2, 4
-"""The bits of a verdict: overlaps need checking afresh; an array is None; all needs checking."""
+SAME, MOVED, MAY_OVERLAP, MISSING, CHANGED = 0, 1, 2, 4, 8
+"""The bits of a verdict: a parameter is at a new address; another array may share memory with a
+parameter; a gradient is None; everything must be checked again."""
 
-
-class Watch(NamedTuple):
-    """An array whose place in memory matters: its bytes run from `low` to `high` of its address."""
-
-    is_parameter: bool
-    low: int
-    high: int
+Read: TypeAlias = Callable[[list[Array]], int]
+"""Compares arrays with what is expected of them, notes their addresses, and gives a verdict."""
 
 
-class Expected(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Expected:
+    """Of one array. Where None takes its place, only None will do."""
+
     kind: type
-    header: Any
+    header: tuple[Any, ...]
     may_be_none: bool = False
-    watch: Watch | None = None
+    is_parameter: bool = False
+    footprint: Footprint = NOWHERE
+    """Given where sharing memory with a parameter matters."""
 
 
 class Reader:
-    """Compares arrays with what is expected of them, and notes their addresses.
-
-    Where None is expected, only None will do. An array that is missing gets the address 0.
-    """
+    """An array that is missing gets the address 0."""
 
     def __init__(
         self,
         library: Library,
         expected: Sequence[Expected | None],
-        addresses: NDArray[np.int64],
+        addresses: Indices,
+        overlaps: Overlaps,
         notes_every_address: bool,
     ) -> None:
         self._library, self._expected, self._addresses = library, expected, addresses
-        self._notes_every_address = notes_every_address
-        self._expect([type(None) if each is None else each.kind for each in expected])
+        self._overlaps, self._notes_every_address = overlaps, notes_every_address
+        self._is_watching = any(each and each.footprint is not NOWHERE for each in expected)
+        self._kinds: list[type] = []
 
     def _expect(self, kinds: list[type]) -> None:
         """Prepare for arrays of these types, some of which may be missing."""
-        self._kinds, self._present = kinds, [kind is not type(None) for kind in kinds]
-        found = [
-            e if there else None for e, there in zip(self._expected, self._present, strict=True)
-        ]
+        self._kinds, self._present = [], [kind is not type(None) for kind in kinds]
+        found = [e if is_there else None for e, is_there in zip(self._expected, self._present)]  # noqa: B905
         self._headers = [each.header for each in found if each]
-        self._addressed = [bool(e and (self._notes_every_address or e.watch)) for e in found]
+        self._addressed = [
+            bool(e and (self._notes_every_address or e.footprint is not NOWHERE)) for e in found
+        ]
         self._mask = np.array(self._addressed)
-        self._verdict = MOVED * any(self._addressed) | GAPS * (found != list(self._expected))
-        self._addresses[:] = 0
+        self._verdict = MAY_OVERLAP * self._is_watching | MISSING * (found != list(self._expected))
+        self._addresses[:], self._kinds = 0, kinds
 
     def read(self, arrays: list[Array]) -> int:
         if (kinds := list(map(type, arrays))) != self._kinds:
-            if len(kinds) != len(self._kinds) or not all(map(_allows, self._expected, kinds)):
+            if len(kinds) != len(self._expected) or not all(map(_allows, self._expected, kinds)):
                 return CHANGED
             self._expect(kinds)
         if list(map(self._library.header, compress(arrays, self._present))) != self._headers:
             return CHANGED
         found = list(map(self._library.address, compress(arrays, self._addressed)))
         self._addresses[self._mask] = found
-        return self._verdict
-
-    def approve(self, starts: list[int], ends: list[int]) -> None:
-        """Note that the parameters last read are disjoint, and lie within these ranges."""
+        return self._verdict | MOVED * (self._is_watching and self._overlaps.have_moved())
 
 
 def _allows(expected: Expected | None, kind: type) -> bool:

@@ -5,21 +5,25 @@ import importlib.util
 
 from .._arrays.libraries import NUMPY, CuPy, Library
 from .backend import Backend
-from .portable import PortableBackend
 
 
-def default_backend_name() -> str:
-    return "llvm" if importlib.util.find_spec("llvmlite") else "array-api"
+def backend_name(library: Library, requested: str | None) -> str:
+    if requested is None and library is NUMPY and importlib.util.find_spec("llvmlite"):
+        return "llvm"
+    return "cuda" if requested is None and isinstance(library, CuPy) else "array-api"
 
 
 @functools.cache
 def backend_for(library: Library, requested: str | None) -> Backend:
-    if requested is None and library is NUMPY and default_backend_name() == "llvm":
+    name = backend_name(library, requested)
+    if name == "llvm":
         from .cpu.backend import LlvmBackend
 
         return LlvmBackend(library)
-    if requested is None and isinstance(library, CuPy):
+    if name == "cuda":
         from .cuda.backend import CudaBackend
 
-        return CudaBackend(library)
+        return CudaBackend(library, vectors=library)
+    from .portable import PortableBackend
+
     return PortableBackend(library)

@@ -4,45 +4,40 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._arrays.types import Array
+from .._arrays.libraries import Library
+from .._arrays.types import Array, Indices, Write
 
 
 class Staged(NamedTuple):
     """One of the caller's arrays."""
 
-    layout: Any
-    """The `Leaf` that describes its scratch array."""
-    dtype: Any
+    scratch: Array
+    dtype: np.dtype[Any]
     strides: tuple[int, ...]
     is_written: bool
 
 
 class Stager:
-    """Copies by assignment. `staged` and `scratch` go by the place in a step's list of arrays."""
+    """Copies by assignment. `staged` goes by position in a step's table."""
 
-    def __init__(
-        self, backend: Any, staged: Mapping[int, Staged], addresses: NDArray[np.int64]
-    ) -> None:
-        self.scratch = {i: backend.empty(each.layout) for i, each in staged.items()}
-        self._addresses, self._places = addresses, np.array(list(staged), np.intp)
-        self._own_addresses = np.array(list(map(backend.address, self.scratch.values())), np.int64)
-        self._incoming = list(staged)
-        self._outgoing = [i for i, each in staged.items() if each.is_written]
-        self._copy = backend.copy
-        if any(staged[i].dtype.itemsize > array.itemsize for i, array in self.scratch.items()):
-            # The finite check reports a gradient that is too large.
-            self._copy = np.errstate(over="ignore")(self._copy)
+    def __init__(self, library: Library, staged: Mapping[int, Staged], addresses: Indices) -> None:
+        self._library, self.staged, self.addresses = library, staged, addresses
+        self.places = np.array(list(staged))
+        self.own_addresses = np.array([library.address(each.scratch) for each in staged.values()])
 
     def copy_in(self, arrays: list[Array]) -> None:
         """Fill the scratch arrays, and put their addresses in place of those just read."""
-        for i in self._incoming:
+        for i, (scratch, *_) in self.staged.items():
             if arrays[i] is not None:
-                self._copy(self.scratch[i], arrays[i])
-        self._addresses[self._places] = self._own_addresses
+                # The finite check reports a gradient that is too large.
+                with self._library.on(self._library.device(scratch)), np.errstate(over="ignore"):
+                    scratch[...] = arrays[i]
+        self.addresses[self.places] = self.own_addresses
 
-    def copy_out(self, arrays: list[Array], unmoved: Collection[int]) -> None:
-        for i in self._outgoing:
-            if i not in unmoved:
-                self._copy(arrays[i], self.scratch[i])
+    def copying_out(self, arrays: list[Array], unmoved: Collection[int]) -> list[Write]:
+        return [
+            self._library.assigning(arrays[i], ..., each.scratch)
+            for i, each in self.staged.items()
+            if each.is_written and i not in unmoved
+        ]

@@ -22,15 +22,16 @@ def save(file: archive.File, opt: Optimizer, params: Tree = None) -> None:
     if not isinstance(opt, Optimizer):
         raise TypeError(f"expected an Optimizer to save, got a {type(opt).__name__}")
     encoder = Encoder()
-    header = {
-        "format": FORMAT,
-        "version": VERSION,
-        "policy": encoder.encode(opt.policy, "policy", allow_code=True),
-        "backend": opt._backend,
-        "state": encoder.encode(opt._state.__getstate__(copy=False), "state"),
-        "params": encoder.encode(params, "params"),
-    }
-    archive.write(file, header, encoder.arrays)
+    with opt._lock.reading():  # NumPy's arrays are written from where they are
+        header = {
+            "format": FORMAT,
+            "version": VERSION,
+            "policy": encoder.encode(opt.policy, "policy", allow_code=True),
+            "backend": opt._backend,
+            "state": encoder.encode(opt._state.__getstate__(copy=False), "state"),
+            "params": encoder.encode(params, "params"),
+        }
+        archive.write(file, header, encoder.arrays)
 
 
 def load(

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from .. import rules, schedules
 from .._arrays.dtypes import dtype_name
 from .._arrays.libraries import library_of, to_numpy
-from .._policy.fields import Checked
+from .._policy.fields import Checked, fields_of, same_value
+from .._policy.policy import OPTIONS, Policy
 from .._policy.ranges import is_array
 from .archive import Arrays
 
@@ -56,7 +58,8 @@ class Encoder:
             return self._set_aside(value, where)
         if isinstance(value, Checked) and BUILT_IN.get(type(value).__name__) is type(value):
             fields = {k: inner(entry, k) for k, entry in value.get_params(deep=False).items()}
-            return {"object": [type(value).__name__, fields]}
+            given = sorted(filter(value.is_given, OPTIONS)) if isinstance(value, Policy) else []
+            return {"object": [type(value).__name__, fields, given]}
         if allow_code:
             return {"code": getattr(value, "__qualname__", type(value).__qualname__)}
         raise TypeError(f"{where} is a {type(value).__name__}, which a checkpoint cannot hold")
@@ -96,11 +99,19 @@ class Decoder:
             case "bfloat16":
                 return _as_bfloat16(self._arrays[content])
             case "object":
-                name, fields = content
-                return BUILT_IN[name](**{key: self.decode(entry) for key, entry in fields.items()})
+                return self._built_in(*content)
             case "code":
                 raise UserCodeError(content)
         raise ValueError(f"unknown tag {tag!r}")
+
+    def _built_in(self, name: str, fields: dict[str, Any], given: Collection[str] = ()) -> Checked:
+        """An option at its default is left unset, unless it was given."""
+        values = {key: self.decode(entry) for key, entry in fields.items()}
+        for key in OPTIONS.intersection(values).difference(given):
+            if same_value(values[key], fields_of(BUILT_IN[name])[key].default):
+                del values[key]
+        built: Checked = BUILT_IN[name](**values)
+        return built
 
 
 def _as_bfloat16(array: np.ndarray[Any, Any]) -> Any:

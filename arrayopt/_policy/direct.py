@@ -9,8 +9,9 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from .._arrays.dtypes import PARAMETER_DTYPES, PARTS, dtype_name, from_pairs, state_dtype, to_pairs
+from .._arrays.fields import Extent, field_of
 from .._arrays.types import Array, F
-from .math import Extent, StandIn, extent_of
+from .._tracing.standins import StandIn
 
 
 def as_state(x: Array, array: Array) -> Array:
@@ -56,7 +57,7 @@ def update_rule(rule: F) -> F:
 def _map_arrays(function: Callable[[Array], Array], state: Any) -> Any:
     hints = typing.get_type_hints(type(state), include_extras=True)
     names = (name for name in state._fields if name not in state._field_defaults)
-    names = (name for name in names if extent_of(hints.get(name)) is Extent.ELEMENTS)
+    names = (name for name in names if field_of(hints.get(name)).extent is Extent.ELEMENTS)
     return state._replace(**{name: function(getattr(state, name)) for name in names})
 
 

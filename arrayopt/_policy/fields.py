@@ -13,6 +13,8 @@ from .._arrays.libraries import to_numpy
 from .._arrays.types import Schedule, cached
 from .ranges import Choice, Integers, Interval, Range, is_array
 
+IMMUTABLE = {float, int, bool, str, frozenset, type(None)}
+
 
 class Field(NamedTuple):
     """One field, as its annotation describes it."""
@@ -75,6 +77,12 @@ class Checked:
     def check(self) -> None:
         """Raise ValueError if the fields, each in its range, do not fit together."""
 
+    def check_again(self) -> None:
+        """For an edit inside a field, which no assignment has seen."""
+        for name, field in fields_of(self.__class__).items():
+            field.read(getattr(self, name))
+        self.check()
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__:
             self._assign({name: value})
@@ -127,17 +135,20 @@ class Checked:
     def __getstate__(self) -> dict[str, Any]:
         return self.get_params(deep=False)
 
+    def __sklearn_clone__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def is_given(self, name: str) -> bool:
+        return not same_value(getattr(self, name), fields_of(self.__class__)[name].default)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Checked) or type(other) is not type(self):
             return NotImplemented
         return same_value(self.get_params(deep=False), other.get_params(deep=False))
 
     def __repr__(self) -> str:
-        changed = (
-            f"{name}={getattr(self, name)!r}"
-            for name, field in fields_of(self.__class__).items()
-            if not same_value(getattr(self, name), field.default)
-        )
+        names = filter(self.is_given, fields_of(self.__class__))
+        changed = (f"{name}={getattr(self, name)!r}" for name in names)
         return f"{type(self).__name__}({', '.join(changed)})"
 
 
@@ -155,9 +166,9 @@ def same_value(a: Any, b: Any) -> bool:
 def own_copy(value: Any) -> Any:
     """A deep copy that shares users' callables, as a bound method would drag its object along."""
     if isinstance(value, Checked):
-        new = copy.copy(value)
-        vars(new).update(own_copy(vars(new)))
+        new = object.__new__(type(value))
+        vars(new).update(own_copy(value.__getstate__()))
         return new
     if isinstance(value, dict):
-        return {key: own_copy(entry) for key, entry in value.items()}
+        return {key: v if type(v) in IMMUTABLE else own_copy(v) for key, v in value.items()}
     return value if callable(value) else copy.deepcopy(value)

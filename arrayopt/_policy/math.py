@@ -1,45 +1,28 @@
 """What a rule may use beside its array namespace."""
 
-import enum
 import functools
 import math
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar, cast
+from typing import Annotated, ParamSpec, TypeAlias, TypeVar, cast
 
 from array_api_compat import array_namespace, device
 
-from .._arrays.types import Array, Namespace
+from .._arrays.dtypes import widest_float
+from .._arrays.fields import Extent, StateField, field_of
+from .._arrays.types import Array
+from .._tracing.standins import Element
+from .._tracing.trace import ACTIVE, Trace
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-
-class StandIn:
-    """Takes the place of an array or a number while a step is being recorded."""
-
-    trace: Any
-
-
-class Extent(enum.Enum):
-    """How much of a state field there is for each array."""
-
-    ELEMENTS = "a number for each element"
-    ONE = "one number"
-    ANY = "an array of any shape"
-
-
-PerArray: TypeAlias = Annotated[Array, Extent.ONE]
+PerArray: TypeAlias = Annotated[Array, StateField(Extent.ONE)]
 """A state field with one number for each array, worked out from `norm` or `rms`."""
-Summary: TypeAlias = Annotated[Array, Extent.ANY]
+Summary: TypeAlias = Annotated[Array, StateField(Extent.ANY)]
 """A state field, or a result of an `array_function`, of any shape. It starts as a 0-d zero."""
-StartsAtX: TypeAlias = Annotated[Array, "starts at x"]
+StartsAtX: TypeAlias = Annotated[Array, StateField(starts_at_x=True)]
 """A state field that starts as a copy of the parameter, and not at zero."""
-
-
-def extent_of(annotation: Any) -> Extent:
-    marks = getattr(annotation, "__metadata__", ())
-    return next((mark for mark in marks if isinstance(mark, Extent)), Extent.ELEMENTS)
 
 
 def ema(average: Array, value: Array, decay: float) -> Array:
@@ -54,8 +37,8 @@ def shrink(step: Array, x: Array, lr: float, weight_decay: float) -> Array:
 
 def totals(*arrays: Array) -> tuple[float, ...]:
     """Sum each argument over every array of the model, in float64."""
-    if isinstance(arrays[0], StandIn):
-        return cast("tuple[float, ...]", arrays[0].trace.totals(arrays))
+    if trace := ACTIVE.get():
+        return trace.totals(*arrays)
     xp = array_namespace(*arrays)
     wide = widest_float(xp, device(arrays[0]))
     return tuple(float(xp.sum(array, dtype=wide)) for array in arrays)
@@ -63,8 +46,8 @@ def totals(*arrays: Array) -> tuple[float, ...]:
 
 def norm(array: Array) -> Array:
     """The Euclidean norm of one array, as a 0-d array. It is summed in float64."""
-    if isinstance(array, StandIn):
-        return array.trace.norm(array)
+    if isinstance(array, Element):
+        return array._trace.norm(array)
     xp = array_namespace(array)
     squares = xp.sum(array * array, dtype=widest_float(xp, device(array)))
     return xp.astype(xp.sqrt(squares), array.dtype)
@@ -72,30 +55,31 @@ def norm(array: Array) -> Array:
 
 def rms(array: Array) -> Array:
     """The root mean square of one array, as a 0-d array."""
-    if isinstance(array, StandIn):
-        return norm(array) / array.trace.root_of_size()
+    if isinstance(array, Element):
+        return array._trace.norm(array, is_mean=True)
     return norm(array) / math.sqrt(max(1, math.prod(array.shape)))
 
 
-def widest_float(xp: Namespace, on_device: Any) -> Any:
-    floats = xp.__array_namespace_info__().dtypes(device=on_device, kind="real floating")
-    return floats.get("float64", xp.float32)
+def _marked(
+    function: Callable[P, R], record: Callable[[Trace, tuple[object, ...]], object]
+) -> Callable[P, R]:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not (trace := ACTIVE.get()):
+            return function(*args, **kwargs)
+        if kwargs:
+            raise TypeError(f"pass the arguments of {function.__name__} by position")
+        return cast(R, record(trace, args))
+
+    return call
 
 
 def scalar_function(function: Callable[P, R]) -> Callable[P, R]:
-    """Mark a pure function of plain numbers, which then runs as ordinary Python at every step.
+    """Mark a function of plain numbers, which then runs as ordinary Python at every step.
 
     It takes positional arguments, and returns a number or a named tuple.
     """
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        for value in args:
-            if isinstance(value, StandIn):
-                return cast(R, value.trace.call(function, *args, **kwargs))
-        return function(*args, **kwargs)
-
-    return call
+    return _marked(function, lambda trace, args: trace.call(function, *args))
 
 
 def array_function(function: Callable[P, R]) -> Callable[P, R]:
@@ -105,20 +89,14 @@ def array_function(function: Callable[P, R]) -> Callable[P, R]:
     tuple of those and of `Summary` arrays, which its return annotation must then spell out.
     """
 
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        stand_in = next((value for value in args if isinstance(value, StandIn)), None)
-        if stand_in is None:
-            return function(*args, **kwargs)
-        if kwargs:
-            raise TypeError(f"pass the arguments of {function.__name__} by position")
+    def record(trace: Trace, args: tuple[object, ...]) -> object:
         returns = typing.get_type_hints(function, include_extras=True).get("return")
         is_tuple = typing.get_origin(returns) is tuple
-        extents = list(map(extent_of, typing.get_args(returns) if is_tuple else [returns]))
-        results = stand_in.trace.call_on_arrays(function, extents, args)
-        return cast(R, tuple(results) if is_tuple else results[0])
+        fields = list(map(field_of, typing.get_args(returns) if is_tuple else [returns]))
+        results = trace.call_on_arrays(function, fields, args)
+        return tuple(results) if is_tuple else results[0]
 
-    return call
+    return _marked(function, record)
 
 
 def follow_rate(first_lr: float, lr: float) -> tuple[float, float]:

@@ -3,6 +3,7 @@
 A recording holds such numbers as constants, so a change must have the rule recorded again.
 """
 
+import dis
 import functools
 import inspect
 import operator
@@ -122,10 +123,13 @@ class Watcher:
             return
         if home == "numpy":
             return self._refuse_unless_steady(function)
-        names = set(_names_in(function.__code__))
-        self._names |= names
+        loaded, named = set[str](), set[str]()
+        for step in _instructions(function.__code__):
+            if isinstance(step.argval, str) and step.opcode in (*dis.hasname, *dis.hasconst):
+                (loaded if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") else named).add(step.argval)
+        self._names |= named  # attributes, and strings that getattr may be given
         scope, cells = function.__globals__, function.__closure__ or ()
-        own = [name for name in names if name in scope]
+        own = list(scope.keys() & (loaded | named if "globals" in loaded else loaded))
         yield lambda: map(scope.get, own)
         if cells:
             yield lambda: [cell.cell_contents for cell in cells]
@@ -145,13 +149,11 @@ class Watcher:
             )
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # for getattr
-            yield constant
+            yield from _instructions(constant)
 
 
 def _same(a: Any, b: Any) -> bool:

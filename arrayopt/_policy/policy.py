@@ -1,25 +1,23 @@
 """Policy: a rule's settings, and the options that every rule shares."""
 
 import copy
-import inspect
+import dataclasses
 import math
-import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from array_api_compat import array_namespace, device
 
 from .._arrays.dtypes import dtype_name, precision
-from .._arrays.types import Array, Schedule, cached
+from .._arrays.fields import Extent, StateField
+from .._arrays.types import Array, Schedule
 from .direct import as_state
-from .fields import Checked, fields_of, same_value
-from .math import Extent, StartsAtX, extent_of
+from .fields import Checked, same_value
 from .ranges import Averaging, Bounds, Choice, Count, Elements, Instance, Limit, Rate
+from .signature import reach_of, signature_of
 
 WHOLE_MODEL_OPTIONS = ("nonfinite", "accumulate", "clip_norm", "groups")
-OPTION_FIELDS = ("accumulated", "average", "remainder")
-"""The state that options keep beside the rule's."""
 INHERITED_OPTIONS = ("maximize", "clip_value", "lr_scale", "bounds", "project", "average")
 """What a group's own policy takes from the outer one, unless it sets them."""
 
@@ -64,22 +62,39 @@ class Policy(Checked):
     """Whether a gradient whose square overflows would ruin the rule's state."""
     overflow_advice: ClassVar[str] = ""
     """Ends the message of a `NonFiniteError`."""
-    offset_to_average: ClassVar[Any] = None
+    offset_to_average: ClassVar[Callable[..., Array] | None] = None
     """For a rule with an average of its own: from its state and policy, that average less x."""
-    _settings: ClassVar[Any] = None
-    """An instance caches here what its fields resolve to."""
+    _given: ClassVar[frozenset[str]] = frozenset()
+    """An instance notes here the options that were set, since one may equal its default."""
+
+    def __new__(cls, *_: object, **fields: object) -> Self:
+        policy = super().__new__(cls)
+        vars(policy)["_given"] = OPTIONS.intersection(fields)
+        return policy
+
+    def is_given(self, name: str) -> bool:
+        return name in self._given or super().is_given(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_given": self._given}
+
+    def __eq__(self, other: object) -> bool:
+        """A default that was given counts where it takes the place of an inherited value."""
+        if not isinstance(other, Policy) or super().__eq__(other) is not True:
+            return False
+        return all(map(Checked.__eq__, _resolved(self), _resolved(other)))
 
     def init_state(self, x: Array) -> Any:
         """Return the starting state for calling the update function directly on `x`."""
-        xp, rule, like = array_namespace(x), signature_of(self.__class__), as_state(x, x)
+        xp, rule, like = array_namespace(x), signature_of(type(self).rule), as_state(x, x)
         real = getattr(xp, precision(dtype_name(x)))
 
-        def start(name: str, extent: Extent) -> Array:
-            if extent is not Extent.ELEMENTS:
+        def start(field: StateField) -> Array:
+            if field.extent is not Extent.ELEMENTS:
                 return xp.zeros((), dtype=real, device=device(x))
-            return xp.asarray(like, copy=True) if name in rule.starts_at_x else xp.zeros_like(like)
+            return xp.asarray(like, copy=True) if field.starts_at_x else xp.zeros_like(like)
 
-        return rule.state_type(**{name: start(name, e) for name, e in rule.array_fields.items()})
+        return rule.state_type(**{name: start(field) for name, field in rule.fields.items()})
 
     @staticmethod
     def tuned(shared: dict[str, Any]) -> dict[str, float]:
@@ -87,8 +102,7 @@ class Policy(Checked):
         return {}
 
     def check(self) -> None:
-        takes = signature_of(self.__class__).hyperparameters if self.decoupled_weight_decay else ()
-        if "weight_decay" in takes:
+        if self.decoupled_weight_decay and rule_decays(type(self)):
             raise ValueError(
                 f"decoupled_weight_decay=True is not allowed: decay is part of the rule of "
                 f"{type(self).__name__}"
@@ -98,7 +112,11 @@ class Policy(Checked):
 
     def _assign(self, changes: dict[str, Any]) -> None:
         super()._assign(changes)
-        self.__dict__.pop("_settings", None)
+        vars(self).pop("_settings", None)
+        vars(self)["_given"] = self._given | OPTIONS.intersection(changes)
+
+
+OPTIONS = frozenset(option.name for option in dataclasses.fields(Policy))
 
 
 @dataclass(kw_only=True)
@@ -122,62 +140,25 @@ def unwrapped(policy: Policy) -> tuple[Policy, Wrapper | None]:
     if not isinstance(policy, Wrapper):
         return policy, None
     inner, changes = copy.copy(policy.policy), {}
-    for name, option in fields_of(Policy).items():
-        if not same_value(value := getattr(policy, name), option.default):
-            own = getattr(inner, name)
-            if not (
-                same_value(own, fields_of(type(inner))[name].default) or same_value(own, value)
-            ):
-                raise ValueError(f"{name} is set on both {type(policy).__name__} and its policy")
-            changes[name] = value
+    for name in filter(policy.is_given, sorted(OPTIONS)):
+        changes[name] = getattr(policy, name)
+        if inner.is_given(name) and not same_value(getattr(inner, name), changes[name]):
+            raise ValueError(f"{name} is set on both {type(policy).__name__} and its policy")
     inner._assign(changes)
     return inner, policy
 
 
 def ascends(policy: Policy) -> bool:
-    return policy.maximize or (isinstance(policy, Wrapper) and policy.policy.maximize)
+    return unwrapped(policy)[0].maximize
 
 
-class RuleSignature(NamedTuple):
-    """What an update function takes."""
-
-    name: str
-    hyperparameters: tuple[str, ...]
-    state_type: Any
-    array_fields: dict[str, Extent]
-    starts_at_x: tuple[str, ...]
-    scalar_defaults: dict[str, Any]
-    """The fields of the state that have a default are plain Python values."""
-    spans_model: bool
-    """Whether it uses `totals`. Its count and its scalars are then kept once, for all arrays."""
+def rule_decays(policy_type: type[Policy]) -> bool:
+    return "weight_decay" in signature_of(policy_type.rule).hyperparameters
 
 
-@cached
-def signature_of(policy_type: type[Policy]) -> RuleSignature:
-    rule, name = inspect.unwrap(policy_type.rule), policy_type.__name__
-    parameters = list(inspect.signature(rule).parameters.values())
-    keywords = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-    if len(parameters) - len(keywords) != 4:
-        raise TypeError(f"the rule of {name} must take (x, g, state, t), and the rest by keyword")
-    state_type: Any = typing.get_type_hints(rule).get(parameters[2].name)
-    if not hasattr(state_type, "_fields"):
-        raise TypeError(f"the state of {name}'s rule must be annotated with a NamedTuple class")
-    needed = keywords if issubclass(policy_type, Wrapper) else ("lr", *keywords)
-    for missing in (key for key in needed if key not in fields_of(policy_type)):
-        raise TypeError(f"{name} needs a field {missing!r}, and @dataclass(kw_only=True)")
-    for taken in set(state_type._fields) & set(OPTION_FIELDS):
-        raise TypeError(f"the state of {name} cannot have a field {taken!r}; an option uses it")
-    hints = typing.get_type_hints(state_type, include_extras=True)
-    arrays = [key for key in state_type._fields if key not in state_type._field_defaults]
-    return RuleSignature(
-        rule.__name__,
-        keywords,
-        state_type,
-        {key: extent_of(hints.get(key)) for key in arrays},
-        tuple(key for key in arrays if hints.get(key) == StartsAtX),
-        state_type._field_defaults,
-        "totals" in (*rule.__code__.co_names, *rule.__code__.co_freevars),
-    )
+def _resolved(policy: Policy) -> list[Policy]:
+    inner = unwrapped(policy)[0]
+    return [inner, *(group_policy(inner, pattern)[0] for pattern in inner.groups or ())]
 
 
 def group_policy(policy: Policy, pattern: str) -> tuple[Policy, Wrapper | None]:
@@ -198,10 +179,11 @@ def group_policy(policy: Policy, pattern: str) -> tuple[Policy, Wrapper | None]:
 def _overridden(policy: Policy, entry: dict[str, Any]) -> Policy:
     changes = dict(entry)
     Choice((False, True)).read("frozen", changes.pop("frozen", False))
-    rule = signature_of(policy.__class__)
+    rule = type(policy).rule
     for name in changes:
         _refuse_whole_model_option(name)
-        if rule.spans_model and name in rule.hyperparameters and name != "weight_decay":
+        is_rules = name in signature_of(rule).hyperparameters and name != "weight_decay"
+        if is_rules and reach_of(rule, policy).spans_model:
             raise ValueError(
                 f"{name} cannot differ, because {type(policy).__name__} tunes itself over the "
                 "whole model; use lr_scale, or give the group a policy of its own"
@@ -212,9 +194,9 @@ def _overridden(policy: Policy, entry: dict[str, Any]) -> Policy:
 
 
 def _replaced(policy: Policy, entry: Policy) -> Policy:
-    fields, changes = fields_of(entry.__class__), {}
+    changes = {}
     for name in (*WHOLE_MODEL_OPTIONS, *INHERITED_OPTIONS):
-        if same_value(getattr(entry, name), fields[name].default):
+        if not entry.is_given(name):
             changes[name] = getattr(policy, name)
         elif not same_value(getattr(entry, name), getattr(policy, name)):
             _refuse_whole_model_option(name)

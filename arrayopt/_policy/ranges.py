@@ -149,6 +149,7 @@ class Bounds(Range):
     """A pair of limits."""
 
     LOW, HIGH = Elements(-math.inf, math.inf, "[)"), Elements(-math.inf, math.inf, "(]")
+    intervals = LOW, HIGH
 
     def read(self, name: str, value: Any) -> Any:
         if not isinstance(value, list | tuple) or len(value) != 2:

@@ -1,120 +1,150 @@
-"""A policy resolved for stepping: its groups, each split into a form and changing values."""
+"""A policy resolved for stepping: its groups, each split into a form and changing numbers."""
 
 import operator
-from collections.abc import Collection, Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .fields import fields_of
-from .math import Extent
+from .._arrays.fields import Extent, StateField
+from .._arrays.types import Array, cached
+from .fields import IMMUTABLE, fields_of
 from .outside import watcher_of
-from .policy import Policy, group_policy, signature_of, unwrapped
-from .ranges import Bounds, Interval, Range, Tuple, is_array
+from .patterns import Patterns
+from .policy import Policy, group_policy, unwrapped
+from .ranges import Interval, Range, is_array
+from .signature import Setting, is_switch, reach_of, settings_in, signature_of
+
+Numbers = list[Any]
+"""The values that a group gives each step. The rate comes first."""
 
 
 class Form(NamedTuple):
-    """The part of a policy that shapes a recorded step. Its values may change freely."""
+    """The part of a policy that shapes a recorded step. Groups with one form share launches."""
 
     policy_type: type[Policy]
     wrapper_type: type[Policy] | None
-    switches: tuple[tuple[str, Any], ...]
-    numbers: tuple[str, ...]
-    """The names of the numbers that each step is given. The rate comes first.
-
-    "etas.0" is an entry of a tuple, and a wrapper's fields begin with "wrapper_".
-    """
-    arrays: tuple[str, ...]
+    switches: tuple[tuple[Setting, object], ...]
+    numbers: tuple[Setting, ...]
+    arrays: tuple[Setting, ...]
     revisions: tuple[int, ...]
     """Of what users' rules read from outside their arguments."""
+    spans_model: bool
+
+
+def wrapper_field(name: str, inner: Collection[str]) -> str:
+    """The name under which a field of a wrapper's state is kept, beside those of its rule."""
+    return wrapper_field(f"outer_{name}", inner) if name in inner else name
+
+
+@cached
+def _settings_read(kind: type[Policy], wrapper: type[Policy] | None) -> list[tuple[Setting, Range]]:
+    """All that a recorded step reads, but for `project`."""
+    names = ("lr", *(name for name in fields_of(kind) if name not in ("lr", "project", "groups")))
+    around = settings_in(wrapper, signature_of(wrapper.rule).hyperparameters) if wrapper else []
+    return settings_in(kind, names) + [(key._replace(is_wrappers=True), r) for key, r in around]
 
 
 class Group:
     """The settings of the leaves that one pattern takes or, with no pattern, of all others."""
 
-    def __init__(self, given: Policy, pattern: str | None) -> None:
-        outer, wrapper = unwrapped(given)
+    def __init__(self, outer: Policy, wrapper: Policy | None, pattern: str | None) -> None:
         policy, own_wrapper = (outer, None) if pattern is None else group_policy(outer, pattern)
         wrapper = own_wrapper or wrapper
         entry = {} if pattern is None else (outer.groups or {})[pattern]
-        inherits = isinstance(entry, dict)
-        self.pattern, self.project = pattern, policy.project
-        self.frozen = inherits and bool(entry.get("frozen"))
-        self.averages = policy.average is not None or type(policy).offset_to_average is not None
+        inherits, kind = isinstance(entry, dict), type(policy)
+        self.pattern, self.frozen = pattern, inherits and bool(entry.get("frozen"))
+        self.averages = policy.average is not None or kind.offset_to_average is not None
         self.is_bounded = any(limit is not None for limit in policy.bounds or ())
         self.inherits_rate = inherits and "lr" not in entry
-        self.rule = signature_of(policy.__class__)
-        self.tuner = self.rule.name if inherits else f"{pattern}:{self.rule.name}"
-        """Groups with the same tuner pool their sums."""
-        self.rule_name, self.fields = self.rule.name, self.rule.array_fields
+        self.rule, self.reach = signature_of(kind.rule), reach_of(kind.rule, policy)
+        self.tuner: str | None = None
+        """Set for a rule that spans the model. Groups with the same tuner pool their sums."""
+        if self.reach.spans_model:
+            self.tuner = self.rule.name if inherits else f"{pattern}:{self.rule.name}"
+        self.rule_name = self.rule.name
+        self.fields: dict[str, StateField] = self.rule.fields
+
         if wrapper:
-            around = signature_of(wrapper.__class__)
+            around = signature_of(type(wrapper).rule)
             self.rule_name = f"{around.name}({self.rule.name})"
-            self.fields = self.fields | around.array_fields
-        self.extents = {k: e for k, e in self.fields.items() if e is not Extent.ELEMENTS}
+            self.fields = self.fields | {
+                wrapper_field(name, self.fields): field for name, field in around.fields.items()
+            }
         self.steps_rows = not (
-            wrapper
-            or self.averages
-            or self.project
+            self.averages
+            or policy.project
             or outer.accumulate > 1
-            or self.rule.starts_at_x
-            or self.rule.spans_model
+            or self.reach.needs_whole_arrays
+            or any(field.starts_at_x for field in self.fields.values())
         )
-        """Whether a row-sparse gradient may leave the other rows alone, as far as is known yet."""
+        """Whether a row-sparse gradient may leave the other rows alone."""
+        self.computes_outside_kernels = bool(policy.project or self.reach.array_function) or any(
+            field.extent is not Extent.ELEMENTS for field in self.fields.values()
+        )
         self.watchers = [w for p in (policy, wrapper) if p and (w := watcher_of(type(p).rule))]
 
-        switches: dict[str, Any] = {"project": policy.project is not None}
-        numbers: dict[str, Any] = {}
-        self.arrays: dict[str, Any] = {}
-        self.varying: list[tuple[int, str, Range, Any]] = []
-        for name, allowed, value in sorted(_entries(policy, wrapper), key=lambda e: e[0] != "lr"):
-            if value is None or isinstance(value, str) or not isinstance(allowed, Interval):
-                switches[name] = None if value is None else allowed.read(name, value)
+        switches, numbers = dict[Setting, object](), dict[Setting, object]()
+        self.arrays: dict[Setting, Array] = {}
+        self.schedules: list[tuple[int, Setting, Interval]] = []
+        """The numbers that are a schedule, or a 0-d array that may be changed in place."""
+        for setting, allowed in _settings_read(kind, type(wrapper) if wrapper else None):
+            if (
+                type(
+                    value := setting.value_in(
+                        wrapper if wrapper and setting.is_wrappers else policy
+                    )
+                )
+                is float
+            ):
+                numbers[setting] = value
+            elif is_switch(allowed, value):
+                switches[setting] = None if value is None else allowed.read(setting.name, value)
             elif is_array(value):
-                self.arrays[name] = value
+                self.arrays[setting] = value
             elif isinstance(value, float | int | np.generic):
-                numbers[name] = allowed.read(name, value)
-            else:  # a schedule, or a 0-d array that may be changed in place
-                self.varying.append((len(numbers), name, allowed, value))
-                numbers[name] = None
-        self.numbers = list(numbers.values())
+                numbers[setting] = float(value)
+            elif isinstance(allowed, Interval):
+                self.schedules.append((len(numbers), setting, allowed))
+                numbers[setting] = value
+        (numbers if policy.project else switches)[Setting("project")] = policy.project
+        self.numbers: Numbers = list(numbers.values())
         self.form = Form(
-            type(policy),
+            kind,
             type(wrapper) if wrapper else None,
             tuple(switches.items()),
             tuple(numbers),
             tuple(self.arrays),
             tuple(watcher.revision() for watcher in self.watchers),
+            self.reach.spans_model,
         )
 
 
-def _entries(policy: Policy, wrapper: Policy | None) -> Iterator[tuple[str, Range, Any]]:
-    """The values that a recorded step reads, with `bounds` as `low` and `high`."""
-    yield from zip(
-        ("low", "high"), (Bounds.LOW, Bounds.HIGH), policy.bounds or (None, None), strict=True
-    )
-    for name, field in fields_of(policy.__class__).items():
-        if isinstance(field.range, Tuple):
-            pairs = zip(field.range.intervals, getattr(policy, name), strict=True)
-            yield from ((f"{name}.{i}", *pair) for i, pair in enumerate(pairs))
-        elif name not in ("bounds", "project", "groups"):
-            yield name, field.range, getattr(policy, name)
-    for name in signature_of(wrapper.__class__).hyperparameters if wrapper else ():
-        yield f"wrapper_{name}", fields_of(wrapper.__class__)[name].range, getattr(wrapper, name)
+class Family(NamedTuple):
+    """What the groups whose leaves are laid out and launched together have in common."""
+
+    form: Form
+    tuner: str | None
+    frozen: bool
+    differing: frozenset[int]
+    """The positions of the numbers that are not the same in all of those groups."""
 
 
 class Settings:
     """All of a policy's groups. The first takes the leaves that no pattern matches."""
 
     def __init__(self, given: Policy) -> None:
-        policy = unwrapped(given)[0]
-        self.groups = [Group(given, pattern) for pattern in (None, *(policy.groups or ()))]
-        self.key = [(group.pattern, group.frozen, group.tuner, group.form) for group in self.groups]
+        policy, wrapper = unwrapped(given)
+        patterns = list(policy.groups or ())
+        self.groups = [Group(policy, wrapper, pattern) for pattern in (None, *patterns)]
+        self.families, self.family_of = _families(self.groups)
+        self.key = patterns, self.family_of, self.families
+        """All that a plan depends on."""
         self.numbers = [group.numbers for group in self.groups]
         self.accumulate, self.nonfinite = int(policy.accumulate), policy.nonfinite
-        self.has_schedules = any(group.varying for group in self.groups)
+        self.has_schedules = any(group.schedules for group in self.groups)
+        self._patterns = Patterns(patterns) if patterns else None
         self._views = _live_views(given)
         self._contents = [*chain(*self._views)]
         self._revisions = {w: w.revision() for group in self.groups for w in group.watchers}
@@ -127,47 +157,62 @@ class Settings:
             return True
         return any(watcher.revision() != seen for watcher, seen in self._revisions.items())
 
-    def at(self, steps_taken: int, lr: float | None) -> list[list[float]]:
+    def at(self, steps_taken: int, lr: float | None) -> list[Numbers]:
         """Each group's numbers for one step, with schedules called and `lr` overriding the rate."""
         results, values = [], {}
         for group in self.groups:
             results.append(numbers := group.numbers.copy())
-            for index, name, allowed, source in group.varying:
-                if id(source) not in values:
+            for index, setting, allowed in group.schedules:
+                if id(source := numbers[index]) not in values:
                     values[id(source)] = source(steps_taken) if callable(source) else source
                 try:
-                    numbers[index] = Interval.read(allowed, name, values[id(source)])  # type: ignore[arg-type]
+                    numbers[index] = Interval.read(allowed, setting.name, values[id(source)])
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"after {steps_taken} steps, {error}") from None
             if lr is not None and group.inherits_rate:
                 numbers[0] = self._rate.read("lr", lr)
         return results
 
-    def group_of(self, path: str) -> int:
+    def group_of(self, path: str) -> Group:
+        return self.groups[self._matching(path)[0]]
+
+    def _matching(self, path: str) -> list[int]:
         """The first pattern that matches wins."""
-        matches = (i for i, group in enumerate(self.groups) if _matches(path, group.pattern))
-        return next(matches, 0)
+        return [*(1 + i for i in self._patterns.matching(path)), 0] if self._patterns else [0]
 
     def assign(self, paths: Sequence[str]) -> list[int]:
-        """The group of each path. A pattern that takes no leaf is a mistake."""
-        groups = list(map(self.group_of, paths)) if len(self.groups) > 1 else [0] * len(paths)
-        for i in sorted(set(range(1, len(self.groups))) - set(groups)):
-            pattern = self.groups[i].pattern
-            if any(_matches(path, pattern) for path in paths):
-                continue
+        """The group of each path. A pattern that matches no leaf is a mistake."""
+        if not self._patterns:
+            return [0] * len(paths)
+        matches = list(map(self._matching, paths))
+        for i in sorted(set(range(len(self.groups))).difference(*matches)):
             shown = ", ".join(map(repr, paths[:10])) + (", ..." if len(paths) > 10 else "")
+            pattern = self.groups[i].pattern
             raise ValueError(f"groups[{pattern!r}] matches no leaf; the paths are {shown}")
-        return groups
+        return [own[0] for own in matches]
 
 
-def _matches(path: str, pattern: str | None) -> bool:
-    return pattern is not None and (path == pattern or fnmatchcase(path, pattern))
+def _families(groups: Sequence[Group]) -> tuple[list[Family], list[int]]:
+    """The families, and the position of each group's among them."""
+    found: dict[tuple[Form, str | None, bool], tuple[int, Group, set[int]]] = {}
+    family_of = []
+    for group in groups:
+        key = group.form, group.tuner, group.frozen
+        position, first, differing = found.setdefault(key, (len(found), group, set()))
+        family_of.append(position)
+        if group is not first:
+            for i, (a, b) in enumerate(zip(group.numbers, first.numbers, strict=True)):
+                if a is not b and not (type(a) is type(b) is float and a == b):
+                    differing.add(i)
+            if not (group.inherits_rate and first.inherits_rate):  # `lr=` reaches only those
+                differing.add(0)
+    return [Family(*key, frozenset(entry[2])) for key, entry in found.items()], family_of
 
 
 def _live_views(policy: Policy) -> list[Collection[Any]]:
     """Views of all that can change inside a policy's fields without an assignment to one."""
     views: list[Collection[Any]] = []
-    pending = list(policy.get_params(deep=False).values())
+    pending = [value for value in vars(policy).values() if type(value) not in IMMUTABLE]
     for value in pending:
         if isinstance(value, Policy | dict):
             entries = value if isinstance(value, dict) else vars(value)
@@ -178,11 +223,23 @@ def _live_views(policy: Policy) -> list[Collection[Any]]:
     return views
 
 
-def settings_of(policy: Policy) -> Settings:
-    settings: Settings | None = policy._settings
-    if settings and settings.is_stale():
-        policy.set_params(**policy.get_params(deep=False))  # checks the edit
+def settings_of(policy: Policy, may_be_stale: bool = False) -> Settings:
+    """A policy keeps its settings until one of its fields is assigned."""
+    settings: Settings | None = policy.__dict__.get("_settings")
+    if settings and settings.may_go_stale and not may_be_stale and settings.is_stale():
+        policy.check_again()
         settings = None
     if settings is None:
-        settings = vars(policy)["_settings"] = Settings(policy)
+        fields = tuple(vars(policy).items())
+        is_plain = IMMUTABLE.issuperset(map(type, vars(policy).values()))
+        settings = _shared_settings(policy.__class__, fields) if is_plain else None
+        if settings is None or settings.may_go_stale:
+            settings = Settings(policy)
+        vars(policy)["_settings"] = settings
     return settings
+
+
+@cached
+def _shared_settings(kind: type[Policy], fields: tuple[tuple[str, object], ...]) -> Settings:
+    vars(policy := object.__new__(kind)).update(fields)
+    return Settings(policy)

@@ -1,35 +1,25 @@
 """The changes that a user may make to a state between steps."""
 
+import operator
 from collections.abc import Callable, Mapping
 
-from .._arrays import leaves as _leaves
-from .._arrays.dtypes import state_dtype
+from .._arrays.fields import ELEMENTWISE, Extent, StateField
+from .._arrays.leaves import Leaf, adopt, check_like
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.types import Array
-from .._backends.backend import Leaf
-from .._policy.math import Extent
-from .records import Count, Record
-from .scalars import COHORT_KEY
-from .state import State
+from .commit import commit
+from .state import Record, State
 
 
 def set_count(state: State, t: int) -> None:
     """Counts that have missed no step follow `t`. The others, and those at 0, stay."""
-
-    def moved(count: Count) -> Count:
-        steps = count.at(state.t)
-        shift = t - state.t if steps == state.t > 0 else 0
-        return count._replace(
-            steps=steps + shift,
-            since=None if count.since is None else t,
-            unaveraged=None if count.unaveraged is None else count.unaveraged + shift,
-        )
-
-    scalars = state.scalars.copy()
-    for key, values in state.scalars.items():
-        if not key.startswith(COHORT_KEY) and values[-1] == state.t > 0:
-            scalars[key] = type(values)([*values[:-1], t])
-    state.counts, state.scalars, state.t = tuple(map(moved, state.counts)), scalars, t
+    cohorts = [each.after(state.t - state.since) for each in state.cohorts]
+    cohorts = [each._replace(steps=t) if each.steps == state.t > 0 else each for each in cohorts]
+    values = state.values.copy()
+    for key, own in state.values.items():
+        if isinstance(key, str) and own[-1] == state.t > 0:
+            values[key] = type(own)([*own[:-1], t])
+    vars(state).update(t=t, since=t, cohorts=cohorts, values=values)
 
 
 def forget(state: State, path: str) -> None:
@@ -38,23 +28,22 @@ def forget(state: State, path: str) -> None:
 
 
 def map_arrays(
-    state: State, path: str, function: Callable[[Array], Array], extents: Mapping[str, Extent]
+    state: State, path: str, function: Callable[[Array], Array], fields: Mapping[str, StateField]
 ) -> None:
     record, shape = _record(state, path), None
-    arrays = state.array_finder()(path).copy()
+    arrays = state.arrays(path).copy()
     for name, old in arrays.items():
-        if extents.get(name) is Extent.ANY:
+        if (field := fields.get(name, ELEMENTWISE)).extent is Extent.ANY:
             raise ValueError(f"the state's {name!r} is not kept for each element; use reset")
-        if name in extents:
+        if field.extent is Extent.ONE:
             continue
         library, label = library_of(old) or NUMPY, f"the new {name}"
-        dtype = state_dtype(str(record.dtype))
-        leaf = Leaf(path, (), dtype, "C", library.device(old))
-        given = function(library.astype(old, dtype, copy=True))
-        new = _leaves.adopt(library, leaf, label, given)
+        leaf = Leaf(path, (), field.dtype(str(record.dtype)), "C", library.device(old))
+        given = function(library.astype(old, leaf.dtype, copy=True))
+        new = adopt(library, leaf, label, given)
         shape = tuple(new.shape) if shape is None else shape
-        _leaves.check_like(leaf._replace(shape=shape), label, given, new)
-        arrays[name] = library.astype(new, dtype, copy=True)
+        check_like(leaf._replace(shape=shape), label, given, new)
+        arrays[name] = library.astype(new, leaf.dtype, copy=True)
     _replace(state, path, record._replace(shape=shape), arrays)
 
 
@@ -65,5 +54,6 @@ def _record(state: State, path: str) -> Record:
 
 
 def _replace(state: State, path: str, record: Record, arrays: dict[str, Array]) -> None:
-    state.records, state.loose = state.records | {path: record}, state.loose | {path: arrays}
-    state.plan = None
+    """In place, since only an optimizer's state is edited, and that shares nothing."""
+    put = operator.setitem
+    commit([(put, state.records, path, record), (put, state.pending, path, arrays)])

@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._arrays.dtypes import PARAMETER_DTYPES, dtype_name, precision, state_dtype
+from .._arrays.dtypes import PARAMETER_DTYPES, dtype_name
 from .._arrays.errors import leaf_name
-from .._policy.math import Extent
-from .._policy.policy import OPTION_FIELDS
+from .._arrays.fields import ELEMENTWISE, Extent
 from .._policy.ranges import Integers
 from .._policy.settings import Group, Settings
-from .records import Record
-from .scalars import scalars_of
-from .state import RUN_KEY, State
+from .._policy.signature import OPTION_FIELDS
+from .cohorts import typed_values
+from .state import RUN_KEY, Record, State
 
 
 def checked_state(
@@ -23,11 +22,8 @@ def checked_state(
         state.__setstate__(saved, copy)
         _check_counts(state)
         for path, record in state.records.items():
-            group = settings.groups[settings.group_of(path)]
-            if record.rule == group.rule_name:
-                if (key := state.count_of(record).scalars) not in state.scalars:
-                    raise KeyError(key)
-                scalars_of(state.scalars, key, group.rule)
+            if record.rule == (group := settings.group_of(path)).rule_name:
+                typed_values(state.values[state.cohort(path).key], group.rule)
         if extra := saved.keys() - state.records.keys() - {RUN_KEY}:
             raise ValueError(f"it has no record of {min(extra)!r}")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -35,9 +31,9 @@ def checked_state(
         raise ValueError(f"this is not a whole state_dict of arrayopt: {cause}") from None
 
     for path, record in state.records.items():
-        group = settings.groups[settings.group_of(path)]
-        record.check_rule(path, group.rule_name, state.count_of(record).at(state.t))
-        _check_arrays(path, record, state.loose[path], group)
+        group = settings.group_of(path)
+        record.check_rule(path, group.rule_name, state.cohort(path).steps)
+        _check_arrays(path, record, state.pending[path], group)
     if state.records and current.records:
         _check_same_model(state.records, current.records)
     return state
@@ -46,10 +42,9 @@ def checked_state(
 def _check_counts(state: State) -> None:
     for name in ("t", "skipped", "held"):
         Integers(0).read(name, getattr(state, name))
-    for count in state.counts:
-        steps = Integers(0).read("a leaf's count", count.at(state.t))
-        if count.unaveraged is not None:
-            Integers(0).read("a leaf's count of averaged steps", steps - count.unaveraged)
+    for cohort in state.cohorts:
+        Integers(0).read("a leaf's count", cohort.steps)
+        Integers(0).read("a leaf's count of averaged steps", cohort.averaged or 0)
 
 
 def _check_arrays(path: str, record: Record, arrays: dict[str, Any], group: Group) -> None:
@@ -59,10 +54,9 @@ def _check_arrays(path: str, record: Record, arrays: dict[str, Any], group: Grou
     for field, array in arrays.items():
         if field not in (*group.fields, *OPTION_FIELDS):
             raise ValueError(f"{name} has a field {field!r}, which its rule does not")
-        expected = record.shape, state_dtype(str(record.dtype))
-        if field in group.extents:
-            shape = () if group.extents[field] is Extent.ONE else array.shape
-            expected = shape, precision(str(record.dtype))
+        kind = group.fields.get(field, ELEMENTWISE)
+        shapes = {Extent.ELEMENTS: record.shape, Extent.ONE: (), Extent.ANY: array.shape}
+        expected = shapes[kind.extent], kind.dtype(str(record.dtype))
         if (array.shape, dtype_name(array)) != expected:
             raise ValueError(
                 f"{name}.{field} has shape {array.shape} and dtype {array.dtype}, but must have "

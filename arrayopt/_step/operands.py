@@ -1,173 +1,141 @@
 """Takes the arrays of each step from the caller's trees to a back end's table, and back."""
 
 import operator
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Collection
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
-from .._arrays import compaction as _compaction
-from .._arrays import leaves as _leaves
-from .._arrays.dtypes import dtype_name, part_dtype, precision
-from .._arrays.overlap import OverlapGuard
+from .._arrays.compaction import compact
+from .._arrays.dtypes import dtype_name
+from .._arrays.leaves import like_parameter
+from .._arrays.overlap import NOWHERE, Overlaps
 from .._arrays.rows import is_sparse
-from .._arrays.types import Array, Tree
-from .._backends.backend import Leaf, Table
-from .._backends.reader import CHANGED, GAPS, MOVED, Expected
+from .._arrays.types import Array, Indices, Tree, Write
+from .._backends.backend import Table
+from .._backends.reader import CHANGED, MAY_OVERLAP, MISSING, MOVED, Expected
 from .._policy.settings import Settings
-from .modes import STEP, UPDATE
-from .slots import Inspection
+from .checks import CHANGE, OUT, STEP, UPDATE, CheckedCall, G, X
 
 
 class Operands:
-    """Accepts any call that looks like the one inspected, though more gradients may be None.
+    """Accepts any call that looks like the one checked, though more gradients may be None.
 
-    Arrays travel in one list: the inspection's slots, and then any new results. No reference to
-    the caller's arrays outlives a step.
+    Arrays travel in one list: those of the call's columns, and then any new results.
     """
 
-    def __init__(self, found: Inspection) -> None:
-        self.found, self.mode, self.groups = found, found.mode, found.groups
-        self.library, self.backend, self.leaves = found.library, found.backend, found.leaves
-        self.lock = threading.RLock()
-        """Held through a step, since there is one table."""
-        self.gaps = b""
-        """For each leaf, whether the last call left it without a gradient. It is empty when the
-        call had every gradient that is expected."""
-        count, slots, backend = len(self.leaves), found.slots, self.backend
-        self._flatten_params, self._flatten_grads = (
-            found.structure.flatten_up_to,
-            found.flatten_grads,
-        )
-        self._converted = [(i, slot.convert) for i, slot in enumerate(slots) if slot.convert]
-        self._gradients = slice(count, 2 * count)
-        self._is_plain = not (self._converted or found.options)
+    def __init__(self, call: CheckedCall) -> None:
+        self.call, self.mode, self.leaves = call, call.mode, call.leaves
+        self.library, self.backend = library, backend = call.library, call.backend
+        self.missing = b""
+        """For each leaf, whether the last call's gradient was None; or empty, if none was."""
+        count, operands = len(call.leaves), call.operands
+        self._flatten = call.flatten
+        self._converts, self._gradients = bool(call.converters), slice(count, 2 * count)
+        self._converts |= bool(call.options)
 
-        expected = [slot.expected for slot in slots]
-        self._allocate = None if self.mode is STEP else backend.allocator(self.leaves)
+        expected = [operand.expected for operand in operands]
+        self._allocate = backend.allocator(call.leaves) if self.mode in (UPDATE, CHANGE) else None
         for result in self._allocate() if self._allocate else ():
-            header = None if result is None else backend.header(result)
-            expected.append(header and Expected(type(result), header))
-        columns = {name: i * count for i, name in enumerate(("x", "g", *found.options))}
-        columns["out"] = self._out = 0 if self.mode is STEP else len(slots)
-        self.table = Table(columns, np.zeros(len(expected), np.int64))
-        self.table.selections = {i: np.zeros(0, np.int64) for i in found.sparse}
-        self._reader = backend.reader(expected, self.table.addresses)
-        self._read = self._reader.read
+            expected.append(
+                None if result is None else Expected(type(result), library.header(result))
+            )
+        columns = {name: i * count for i, name in enumerate((X, G, *map(str, call.options)))}
+        columns[OUT] = 0 if self.mode is STEP else len(operands)
+        self.table = Table(columns, np.zeros(len(expected), np.int64), len(operands))
+        footprints = [each.footprint if each else NOWHERE for each in expected]
+        self._overlaps = Overlaps(call.paths, footprints, self.table.addresses)
+        self._read = backend.reader(expected, self.table, self._overlaps)
 
-        footprints = {i: slot.footprint for i, slot in enumerate(slots) if slot.footprint}
-        paths = [leaf.path for leaf in self.leaves]
-        self._overlaps = OverlapGuard(paths, footprints, self._reader.approve)
-        staged = {i: slot.staged for i, slot in enumerate(slots) if slot.staged}
+        staged = {
+            i: each._replace(scratch=backend.empty(each.scratch))
+            for i, (_, _, each) in enumerate(operands)
+            if each
+        }
         self._stager = backend.stager(staged, self.table) if staged else None
-        self.needs_finishing = self.mode is not STEP or any(s.is_written for s in staged.values())
-        self._keeps_types = not any(slot.convert or slot.staged for slot in slots[:count])
-
-    def formats(self, leaf: int) -> tuple[tuple[str, str], ...]:
-        """The columns that a leaf has, each with the real dtype that a pass reads it in."""
-        slots, by_rows = self.found.slots, leaf in self.table.selections
-        dense = [
-            (name, part_dtype(layout.dtype))
-            for name, start in self.table.columns.items()
-            if name != "out" and (layout := slots[start + leaf].layout)
-        ]
-        return (*dense, ("g", precision(self.leaves[leaf].dtype))) if by_rows else tuple(dense)
+        self._is_plain = not (self._converts or staged)
+        self._keeps_types = min([count, *call.converters, *staged]) == count
+        self.delivers = self.mode is not STEP or min([count, *staged]) < count
+        """Whether a step has more to do than write the parameters where they are."""
 
     def load(self, params: Tree, grads: Tree, settings: Settings) -> list[Array] | None:
         """Fill the table and return the arrays, or None if they differ from those checked."""
-        if self.table.arrays:  # a step within a step, from the user's `project`
-            return None
-        if self.table.pacer:
-            self.table.pacer()
         try:
-            arrays = self._flatten_params(params) + self._flatten_grads(grads)
-            compacted = None if self._is_plain else self._convert(arrays, settings)
+            arrays = self._flatten((params, grads))
+            selected = self._convert(arrays, settings) if self._converts else None
         except (TypeError, ValueError):
             return None
         if self._allocate:
             arrays += self._allocate()
-        if (verdict := self._read(arrays)) & CHANGED:
+        self.missing = b""
+        if not (verdict := self._read(arrays)) and self._is_plain:
+            return arrays
+        if verdict & CHANGED:
             return None
         if verdict & MOVED:
-            self._copy_what_would_be_overwritten(arrays)
+            self._overlaps.approve()
+            verdict = self._read(arrays)
+        for i in self._overlaps.inputs_at_risk() if verdict & MAY_OVERLAP else ():
+            like = self.leaves[i % len(self.leaves)]._replace(dtype=dtype_name(arrays[i]))
+            self._put(arrays, i, self.backend.duplicate(arrays[i], like))
         if self._stager:
             self._stager.copy_in(arrays)
-        if compacted:
-            self._select(arrays, compacted)
-        self.gaps = _are_none(arrays[self._gradients]) if verdict & GAPS else b""
+        if selected:
+            self._select(arrays, selected)
+        if verdict & MISSING or self.call.sparse:
+            self.missing = bytes(map(operator.is_, arrays[self._gradients], repeat(None)))
         return arrays
 
-    def _convert(self, arrays: list[Any], settings: Settings) -> dict[int, tuple[Any, Array]]:
+    def _convert(self, arrays: list[Array], settings: Settings) -> dict[int, tuple[Indices, Array]]:
         """Make the arrays plain, and return the rows and values of the sparse gradients.
 
         Those change size at every step, so they are checked in full each time.
         """
-        arrays += self.found.option_arrays(settings)
-        compacted = {}
-        for i in self.found.sparse:
-            if not is_sparse(g := arrays[len(self.leaves) + i]):
+        arrays += self.call.option_arrays(settings)
+        selected = {}
+        for i in self.call.sparse:
+            if is_sparse(g := arrays[len(self.leaves) + i]):
+                selected[i] = compact(self.library, self.leaves[i], g)
+            elif g is not None:
                 raise TypeError
-            compacted[i] = _compaction.compact(self.library, self.leaves[i], g)
-        for i, convert in self._converted:
+        for i, convert in self.call.converters.items():
             if arrays[i] is not None:
                 arrays[i] = convert(arrays[i])
-        return compacted
+        return selected
 
     def _put(self, arrays: list[Array], place: int, array: Array) -> None:
         arrays[place] = array
         if self.backend.writes_by_address:
-            self.table.addresses[place] = self.library.address(array)
+            self.table.addresses[place] = self.backend.address(array)
 
-    def _select(self, arrays: list[Array], compacted: dict[int, tuple[Any, Array]]) -> None:
-        for i, (rows, values) in compacted.items():
-            self.table.selections[i], leaf = rows, self.leaves[i]
-            layout = leaf._replace(shape=values.shape, dtype=dtype_name(values))
-            if not self.backend.can_run_on(values, layout):
-                values = self.backend.duplicate(values, layout)
+    def _select(self, arrays: list[Array], selected: dict[int, tuple[Indices, Array]]) -> None:
+        for i, (rows, values) in selected.items():
+            self.table.selections[i], dtype = rows, dtype_name(values)
+            if not self.backend.can_run_on(values, dtype, "C"):
+                like = self.leaves[i]._replace(shape=values.shape, dtype=dtype)
+                values = self.backend.duplicate(values, like)
             self._put(arrays, len(self.leaves) + i, values)
             if self.mode is not STEP:  # the pass writes only the selected rows of the result
-                self._put(arrays, self._out + i, self._unmoved_result(arrays[i], leaf))
+                self._put(arrays, self.table.first_result + i, self._unmoved(arrays, i))
 
-    def _copy_what_would_be_overwritten(self, arrays: list[Array]) -> None:
-        for i in self._overlaps.inputs_at_risk(self.table.addresses.tolist()):
-            layout: Any = self.found.slots[i].layout
-            self._put(arrays, i, self.backend.duplicate(arrays[i], layout))
-
-    def project(self, arrays: list[Array], leaf: int, function: Callable[[Array], Array]) -> None:
-        """Pass one leaf's result through the user's function."""
-        at, described, name = self._out + leaf, self.leaves[leaf], "the result of project"
-        result = self._stager.scratch.get(at, arrays[at]) if self._stager else arrays[at]
-        with self.library.on(described.device):
-            given = function(result)
-        projected = _leaves.adopt(self.library, described, name, given)
-        _leaves.check_like(described, name, given, projected)
-        # A copy, since it may be a view of the result, or the user's own array.
-        projected = self.library.astype(projected, described.dtype, copy=True)
-        if self.mode is STEP or self.backend.writes_by_address:
-            self.backend.copy(result, projected)
-        else:
-            arrays[at] = projected
-
-    def finish(self, params: Tree, arrays: list[Array], unmoved: Sequence[int]) -> Tree:
-        """Deliver the results. The leaves in `unmoved` have none yet."""
+    def delivering(self, arrays: list[Array], unmoved: Collection[int]) -> list[Write]:
+        """What a commit must do after the passes, which give the `unmoved` leaves no result."""
         if self.mode is STEP:
-            if self._stager:
-                self._stager.copy_out(arrays, set(unmoved))
-            return params
-        results = arrays[self._out :]
+            return self._stager.copying_out(arrays, unmoved) if self._stager else []
         for i in unmoved:
-            results[i] = self._unmoved_result(arrays[i], self.leaves[i])
-        if not self._keeps_types or unmoved:
-            results = list(map(_leaves.like_parameter, self._flatten_params(params), results))
-        return self.found.structure.unflatten(results)
+            arrays[self.table.first_result + i] = self._unmoved(arrays, i)
+        return []
 
-    def _unmoved_result(self, x: Array, leaf: Leaf) -> Array:
+    def _unmoved(self, arrays: list[Array], i: int) -> Array:
+        leaf = self.leaves[i]
         if self.mode is UPDATE:
-            return self.backend.duplicate(x, leaf)
+            return self.backend.duplicate(arrays[i], leaf)
         return self.library.full(leaf.shape, 0.0, leaf.dtype, leaf.device)
 
-
-def _are_none(values: list[Any]) -> bytes:
-    return bytes(map(operator.is_, values, repeat(None)))
+    def results(self, params: Tree, arrays: list[Array], has_unmoved: bool) -> Tree:
+        if self.mode is STEP:
+            return params
+        results = arrays[self.table.first_result :]
+        if has_unmoved or not self._keeps_types:
+            results = list(map(like_parameter, self.call.structure.flatten_up_to(params), results))
+        return self.call.structure.unflatten(results)

@@ -1,142 +1,52 @@
-"""Steps across the ranks of an mpi4py communicator."""
+"""A step across the ranks of an mpi4py communicator."""
 
-import math
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arrays import leaves as _leaves
 from .._arrays.compaction import checked_dense
 from .._arrays.dtypes import state_dtype
-from .._arrays.errors import NonFiniteError
+from .._arrays.leaves import Model
 from .._arrays.libraries import to_numpy
 from .._arrays.types import Tree
 from .._policy.policy import Policy
 from .._policy.settings import settings_of
+from .._state.commit import signals_deferred
 from .._state.state import State
-from .._tracing.program import Prepared, Refused
-from .modes import Mode
-from .recipe import BAD_GRADIENT
+from .checks import Mode
+from .ranks import Ranks
 from .step import take_step
 
-INLINE_VALUES = 62
-"""What a meeting carries itself. More takes a second allreduce."""
 BUCKET_BYTES = 1 << 26
-_SKIP = "skip"
 
 
-class Ranks:
-    """Ranks meet in allreduces of one fixed size.
-
-    So a rank that fails anywhere before the write goes to just one more meeting, which is the
-    next that the others reach, and all of them then raise.
-    """
-
-    def __init__(self, comm: Any, parallel: str) -> None:
+class Parallel:
+    def __init__(self, comm: Any, kind: str) -> None:
         if not hasattr(comm, "Allreduce"):
-            raise TypeError(f"parallel={parallel!r} needs comm=, an mpi4py communicator")
-        self.comm, self.parallel, self.is_sharded = comm, parallel, parallel == "sharded"
+            raise TypeError(f"parallel={kind!r} needs comm=, an mpi4py communicator")
+        self.comm, self.kind = comm, kind
         self._buckets: dict[str, NDArray[Any]] = {}
         self._has_compared_replicas = False
-        self._signature: Any = None
-        """What every rank must agree on at the next meeting."""
 
     def take_step(
-        self, policy: Policy, params: Tree, grads: Tree, state: State, mode: Mode, *rest: Any
-    ) -> Tree:
-        self._is_settled, self._signature = False, state.t
-        self._answers: list[NDArray[np.float64]] = []
-        state.ranks = self
-        try:
-            if not self.is_sharded:
-                grads = self._averaged(policy, params, grads)
-            return take_step(policy, params, grads, state, mode, *rest)
-        except Exception as error:
-            if not self._is_settled:
-                self._meet([], failure=error)
-            raise
+        self, policy: Policy, params: Tree, grads: Tree, state: State,
+        mode: Mode, backend: str | None, lr: float | None,
+    ) -> Tree:  # fmt: skip
+        ranks = Ranks(self.comm, self.kind == "sharded", state.t)
+        with signals_deferred():  # or one rank would leave a step that the others take
+            try:
+                if not ranks.is_sharded:
+                    grads = self._averaged(ranks, policy, params, grads)
+                return take_step(policy, params, grads, state, mode, backend, lr, ranks)
+            except Exception as error:
+                ranks.fail(error)
+                raise
 
-    # What a plan calls.
-
-    def begin(self, signature: Any) -> None:
-        """A step that reaches a new branch begins again, and is then told what it was before."""
-        self._signature, self._asked = signature, 0
-
-    def add(self, values: Any) -> NDArray[np.float64]:
-        if self._asked == len(self._answers):
-            self._answers.append(self._meet(values))
-        self._asked += 1
-        return self._answers[self._asked - 1]
-
-    def norms(self, values: Any) -> Any:
-        """Of whole arrays, from those of each rank's pieces."""
-        own = np.asarray(values, np.float64)
-        with np.errstate(all="ignore"):  # one of the three scales keeps each square in range
-            scales = np.array([[2.0**600], [1], [2.0**-600]])
-            tiny, plain, huge = (
-                np.sqrt(self.add(np.ravel((scales * own) ** 2)).reshape(3, -1)) / scales
-            )
-            return np.where(plain == math.inf, huge, np.where(plain < 1e-150, tiny, plain))
-
-    def confirm(self, writes: list[Prepared]) -> list[Prepared]:
-        """The last meeting before the write. The first write gets the whole gradient's norm."""
-        norms = [results[1] for _, _, results in writes]
-        whole = float(self.norms([math.hypot(*filter(None, norms))])[0])
-        self._is_settled = True
-        if not self.is_sharded or None in norms:
-            return writes
-        return [
-            (write, arguments, (scalars, 0.0 if i else whole))
-            for i, (write, arguments, (scalars, _)) in enumerate(writes)
-        ]
-
-    def skip(self) -> None:
-        if not self._is_settled:
-            self._meet([], failure=_SKIP)
-
-    # Meetings.
-
-    def _meet(self, values: Sequence[float], failure: Any = None) -> NDArray[np.float64]:
-        """Add `values` over the ranks, unless one of them has failed."""
-        own = np.zeros(2 + max(INLINE_VALUES, len(values)))
-        own[:2] = failure is not None, zlib.crc32(repr((self._signature, len(values))).encode())
-        own[2 : 2 + len(values)] = values
-        total, cut = np.empty_like(own), 2 + INLINE_VALUES
-        self.comm.Allreduce(own[:cut], total[:cut])
-        if total[0]:
-            self._share_failure(failure)
-        elif total[1] != own[1] * self.comm.size:
-            self._is_settled = True
-            raise ValueError(
-                "the ranks disagree on the step count, the policy, the paths or dtypes, or "
-                + (
-                    "which gradients are None"
-                    if self.is_sharded
-                    else "the shapes or the starting values"
-                )
-            )
-        elif len(own) > cut:
-            self.comm.Allreduce(own[cut:], total[cut:])
-        return total[2 : 2 + len(values)]
-
-    def _share_failure(self, own: Any) -> None:
-        """Raise another rank's error. A rank with an error of its own raises that itself."""
-        self._is_settled, is_error = True, isinstance(own, Exception)
-        kinds = (NonFiniteError, ValueError, TypeError, RuntimeError)
-        kind = next((kind for kind in kinds if isinstance(own, kind)), RuntimeError)
-        errors = self.comm.allgather((kind, str(own)) if is_error else None)
-        for rank, error in enumerate([] if is_error else errors):
-            if error:
-                raise error[0](f"on rank {rank}: {error[1]}")
-        if own is None:
-            raise Refused(BAD_GRADIENT)
-
-    def _averaged(self, policy: Policy, params: Tree, grads: Tree) -> Tree:
+    def _averaged(self, ranks: Ranks, policy: Policy, params: Tree, grads: Tree) -> Tree:
         """The mean over the ranks. A gradient that is None on only some counts there as zero."""
-        model, settings = _leaves.Model(params), settings_of(policy)
+        model, settings = Model(params), settings_of(policy)
         library, given = model.library, model.gradients(grads)
         own: dict[int, Any] = {}
         for i, group in enumerate(settings.assign(model.paths)):
@@ -144,8 +54,8 @@ class Ranks:
                 own[i] = checked_dense(library, model.leaves[i], given[i])
         start = [] if self._has_compared_replicas else model.arrays
         checksums = [zlib.crc32(to_numpy(x).tobytes()) for x in start]
-        self._signature = self._signature, [leaf[:3] for leaf in model.leaves], checksums
-        present = np.flatnonzero(self._meet([i in own for i in range(len(given))])).tolist()
+        ranks.signature = ranks.signature, [leaf[:3] for leaf in model.leaves], checksums
+        present = np.flatnonzero(ranks.add([i in own for i in range(len(given))])).tolist()
         self._has_compared_replicas = True
 
         means: list[Any] = [None] * len(given)

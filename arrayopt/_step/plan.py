@@ -1,181 +1,158 @@
-"""Running a step on the arrays that have been loaded, and advancing the state."""
+"""What a step works out once, and uses again while its calls look alike."""
 
-import math
-import operator
-from functools import cached_property
-from typing import Any
+import threading
+from itertools import repeat
+from operator import attrgetter
 
 import numpy as np
 
-from .._arrays.types import Array, Tree, cached
+from .._arrays.dtypes import precision
+from .._arrays.types import Array, Tree
+from .._backends.backend import ABSENT, Launchers
 from .._policy.settings import Settings
+from .._state.cohorts import Cohort
 from .._state.state import State
-from .._tracing.program import NeedsOthers, Prepared, Refused, Unexplored, run_together
-from .cohorts import form_cohorts
-from .modes import UPDATE
+from .._tracing.graph import Function
+from .._tracing.passes import Stream
+from .._tracing.program import Outcome
+from .blocks import BlockKind, StepBlock, run_blocks
+from .checks import CHANGE, UPDATE, CheckedCall, G, Mode
+from .layout import lay_out
 from .operands import Operands
-from .refusals import NON_FINITE_REASONS, explain_refusal
-from .roll import Mover, Roll, call_roll
+from .options import Recipe
+from .ranks import Ranks
 
-_quiet = cached(np.errstate(all="ignore"))  # kernels do not warn either
+_run_quietly = np.errstate(all="ignore")(run_blocks)  # kernels do not warn either
 
 
 class Plan:
-    """Made when a call differs from the last one in more than its values and addresses.
+    """Making or using one changes no state. Its methods give copies, for the commit to adopt."""
 
-    The state that it is made for changes only once a step has passed every check.
-    """
-
-    def __init__(self, settings: Settings, operands: Operands, state: State) -> None:
+    def __init__(self, settings: Settings, operands: Operands, function: Function) -> None:
         self.key, self.mode, self.operands = settings.key, operands.mode, operands
-        self._cohorts, opening = form_cohorts(settings, operands, state)
-        self._opening: State | None = opening
-        self._roll = Roll((), None, [], [])
-        leaders = {leaf: cohort.leaves[0] for cohort in self._cohorts for leaf in cohort.leaves}
-        # The extra 0 makes the result a tuple even for one leaf.
-        self._of_leaders = operator.itemgetter(*map(leaders.get, range(len(leaders))), 0)
-        self._projects = any(settings.groups[cohort.group].project for cohort in self._cohorts)
-        self._pools_sums, self._ranks = False, state.ranks
-        for cohort in self._cohorts if self._ranks and self._ranks.is_sharded else ():
-            cohort.runner.ranks = self._ranks
+        self.lock = threading.Lock()
+        """Held by `update`, as the states that share a plan may be stepped at the same time."""
+        self.blocks: list[StepBlock] = []
+        self._function, self._run = function, run_blocks
+        self._kinds: dict[tuple[int, tuple[Stream, ...]], BlockKind] = {}
+        self._launchers: list[Launchers] = []
+        self._recipes: list[Recipe] = []
+        self.cohorts: list[Cohort] = []
+        self.missing: bytes | None = None
+        """The blocks hold for a state with those cohorts, and for these missing gradients."""
+        self.only: StepBlock | None = None
+        """Set if the model is one cohort, whose program needs nothing of `run`."""
 
-    @cached_property
-    def _model(self) -> Any:
-        """What ranks must agree on, and no step changes."""
-        leaves = sorted((leaf.path, leaf.dtype) for leaf in self.operands.leaves)
-        return leaves, [key[2] for key in self.key]
+    def lay_out(self, settings: Settings, state: State) -> State:
+        call, table = self.operands.call, self.operands.table
+        state, members = lay_out(settings, call, state)
+        state.plan = self
+        families = [settings.families[settings.family_of[call.groups[own[0]]]] for own in members]
+        narrowest: dict[str | None, str] = {}
+        for family, store in zip(families, state.stores, strict=True):
+            dtype = precision(store.leaves[0].dtype)
+            narrowest[family.tuner] = min(dtype, narrowest.get(family.tuner, dtype))
+        for family, store, own in zip(families, state.stores, members, strict=True):
+            runner = call.backend.runner_type(table, store, own, self.mode is not UPDATE)
+            self._launchers.append(Launchers(runner))
+            shown = narrowest[family.tuner] if family.tuner else runner.dtype
+            self._recipes.append(
+                Recipe(self._function, family, runner.like.dtype, shown, self.mode is CHANGE)
+            )
+            if settings.groups[call.groups[own[0]]].computes_outside_kernels:
+                self._run = _run_quietly
+
+        is_direct = self._run is run_blocks and call.backend.writes_by_address
+        self._needs_no_setup = is_direct and self.mode is not UPDATE
+
+        count, streams = len(call.leaves), [operand.stream for operand in call.operands]
+        columns = (streams[start : start + count] for start in range(0, len(streams), count))
+        keys = list(zip([state.records[path].store for path in call.paths], *columns, strict=True))
+        kinds = {key: self._kind(key[0], tuple(filter(None, key[1:]))) for key in set(keys)}
+        self._kind_of = list(map(kinds.__getitem__, keys))
+        return state
+
+    def _kind(self, store: int, columns: tuple[Stream, ...]) -> BlockKind:
+        if (store, columns) not in self._kinds:
+            recipe = self._recipes[store]._replace(columns=columns)
+            self._kinds[store, columns] = BlockKind(self._launchers[store], store, recipe)
+        return self._kinds[store, columns]
+
+    def form_blocks(self, state: State) -> State:
+        """Sort the leaves into cohorts and blocks, by their counts and by the gradients given."""
+        missing: bytes | None = self.operands.missing
+        keys = list(zip(self._kind_of, state.cohort_of, missing or repeat(False), strict=False))
+        new, elapsed, numbers = state.copy(), state.t - state.since, dict.fromkeys(keys, 0)
+        new.cohorts, new.values, new.since = [], {}, state.t
+        alike: dict[tuple[object, ...], int] = {}
+        rows: dict[BlockKind, dict[int, int]] = {}
+        for key in numbers:
+            kind, old, is_missing = key
+            cohort, moves = state.cohorts[old], kind.takes_gradients and not is_missing
+            if not moves and cohort.moves and state.held and not kind.recipe.family.frozen:
+                # It steps on the gradients that it has accumulated, so these blocks hold only once.
+                columns = tuple(stream for stream in kind.recipe.columns if stream.name != G)
+                kind, moves, missing = self._kind(kind.store, columns), True, None
+            counts, values = cohort.counts_after(elapsed), state.values[cohort.key]
+            identity = moves and kind, cohort.group, counts, kind.tuner or values
+            numbers[key] = number = alike.setdefault(identity, len(alike))
+            if number == len(new.cohorts):
+                new.cohorts.append(Cohort(*counts, kind.tuner or number, moves, cohort.group))
+                new.values[kind.tuner or number] = values
+                if moves:
+                    own = rows.setdefault(kind, {})
+                    own[number] = len(own)
+        new.cohort_of = list(map(numbers.__getitem__, keys))
+
+        self.cohorts, self.blocks = [], []  # an interrupt from here on must leave them outdated
+        for kind in sorted(rows, key=attrgetter("order")):
+            cohort_of = map(new.cohort_of.__getitem__, kind.launchers.runner.leaves)
+            members = map(rows[kind].get, cohort_of, repeat(ABSENT))
+            self.blocks.append(
+                StepBlock(kind, members, list(map(new.cohorts.__getitem__, rows[kind])))
+            )
+        is_alone = len(rows) == 1 == len(self.blocks[0].cohorts) and self._needs_no_setup
+        self.only, self.missing, self.cohorts = (
+            self.blocks[0] if is_alone else None,
+            missing,
+            new.cohorts,
+        )
+        return new
 
     def run(
-        self, state: State, settings: Settings, numbers: Any, params: Tree, arrays: list[Array]
-    ) -> Tree:
-        """Step the arrays that `operands` has just loaded, and advance `state`."""
-        operands, source, roll = self.operands, self._opening or state, self._roll
-        if roll.counts is not source.counts or roll.gaps != operands.gaps:
-            if (gaps := operands.gaps) and bytes(self._of_leaders(gaps))[:-1] != gaps:
-                split = Plan(settings, operands, state)  # a cohort has only some of its gradients
-                return split.run(state, settings, numbers, params, arrays)
-            roll = self._roll = call_roll(self._cohorts, source.counts, gaps, state.t, state.held)
+        self, state: State, arrays: list[Array], ranks: Ranks | None, inputs: tuple[object, ...]
+    ) -> list[Outcome]:
         if self.mode is UPDATE:
-            for cohort in self._cohorts:
-                cohort.runner.store = source.stores[cohort.store_number]
-        operands.table.arrays, movers = arrays, roll.movers
+            for launchers, store in zip(self._launchers, state.stores, strict=True):
+                launchers.runner.store = store
+        table = self.operands.table
         try:
-            try:
-                writes = self._prepare(movers, numbers, state.t + 1, source.scalars, state.held)
-            except Refused as refusal:
-                self._refuse(refusal.args[0], settings, arrays)
-                state.skipped += 1
-                return operands.finish(params, arrays, range(len(operands.leaves)))
-
-            # The counts move first: Ctrl-C during a long write is raised just after it.
-            if source is not state:
-                state.stores, state.records = source.stores, source.records
-                state.scalars, state.loose = source.scalars, {}
-                state.plan, self._opening = self, None
-            state.counts = roll.counts
-            if is_due := state.held + 1 >= settings.accumulate:
-                _count_step(state, settings, numbers, movers, writes)
-            else:
-                state.held += 1
-            for write, arguments, _ in writes:
-                write(*arguments)
-
-            if not is_due:
-                return operands.finish(params, arrays, range(len(operands.leaves)))
-            if not (self._projects or operands.needs_finishing):
-                return params
-            try:
-                if self._projects:
-                    self._project(movers, state.t, settings, numbers, arrays)
-            finally:  # if the user's function raises, the rest of the step still stands whole
-                resting = [i for cohort in roll.resting for i in cohort.leaves]
-                result = operands.finish(params, arrays, resting)
-            return result
+            table.arrays = arrays
+            return self._run(self.blocks, inputs, ranks)
         finally:
-            operands.table.arrays = []
-
-    def _prepare(
-        self, movers: list[Mover], numbers: Any, t: int, scalars: dict[str, Any], held: int
-    ) -> list[Prepared]:
-        """Run each mover's program up to its write."""
-        while True:
-            try:
-                if self._ranks or (self._pools_sums and len(movers) > 1):
-                    return self._prepare_together(movers, numbers, t, scalars, held)
-                writes = []
-                for cohort, program, key, lag, average_lag in movers:
-                    run = program.alone if len(movers) == 1 else program.apart
-                    if program.computes_on_arrays:
-                        run = _quiet(run)
-                    own = numbers[cohort.group]
-                    writes.append(
-                        run(cohort.runner, own, t - lag, scalars[key], held, t - average_lag)
-                    )
-                return writes
-            except NeedsOthers:
-                self._pools_sums = True
-                continue
-            except Unexplored as branch:
-                explore = branch.explore
-            explore()  # out here, so that an error in a rule has a plain traceback
-
-    def _prepare_together(
-        self, movers: list[Mover], numbers: Any, t: int, scalars: dict[str, Any], held: int
-    ) -> list[Prepared]:
-        runs, tuners, drive = [], [], run_together
-        for cohort, program, key, lag, average_lag in movers:
-            values = numbers[cohort.group], t - lag, scalars[key], held, t - average_lag
-            runs.append(program.together(cohort.runner, *values))
-            tuners.append(cohort.tuner)
-            drive = _quiet(run_together) if program.computes_on_arrays else drive
-        if not (ranks := self._ranks):
-            return drive(runs, tuners)
-        leaves = self.operands.leaves
-        resting = sorted(leaves[i].path for cohort in self._roll.resting for i in cohort.leaves)
-        shares = [(c.tuner, lag, len(c.leaves)) for c, _, _, lag, _ in movers if ranks.is_sharded]
-        ranks.begin((t, held, numbers, self._model, resting, shares))
-        writes: list[Prepared] = ranks.confirm(
-            drive(runs, tuners, ranks if ranks.is_sharded else None)
-        )
-        return writes
-
-    def _project(
-        self, movers: list[Mover], t: int, settings: Settings, numbers: Any, arrays: list[Array]
-    ) -> None:
-        movers = [mover for mover in movers if settings.groups[mover[0].group].project]
-        try:
-            for cohort, *_ in movers:
-                function: Any = settings.groups[cohort.group].project
-                for leaf in cohort.leaves:
-                    self.operands.project(arrays, leaf, function)
-        finally:
-            for cohort, _, _, _, average_lag in movers:
-                if cohort.after_projection:
-                    write, arguments, _ = cohort.after_projection.alone(
-                        cohort.runner, numbers[cohort.group], 0, (), 0, t - average_lag
-                    )
-                    write(*arguments)
-
-    def _refuse(self, reason: str, settings: Settings, arrays: list[Array]) -> None:
-        """Raise the error for a refused step, unless the policy skips such steps."""
-        if reason not in NON_FINITE_REASONS or settings.nonfinite != "skip":
-            advice = {group.form.policy_type.overflow_advice for group in settings.groups}
-            library, leaves = self.operands.library, self.operands.leaves
-            raise explain_refusal(
-                reason, library, leaves, arrays, "".join(sorted(advice))
-            ) from None
-        if self._ranks:
-            self._ranks.skip()
+            table.arrays = []  # the caller's arrays are never kept
 
 
-def _count_step(
-    state: State, settings: Settings, numbers: Any, movers: list[Mover], writes: list[Prepared]
-) -> None:
-    norm, scalars = None, state.scalars
-    for i, (_, _, (values, part)) in enumerate(writes):
-        if values:
-            scalars = scalars.copy() if scalars is state.scalars else scalars
-            scalars[movers[i][2]] = values
-        norm = part if norm is None else math.hypot(norm, part)
-    state.t, state.held, state.scalars = state.t + 1, 0, scalars
-    state.report = settings, numbers, norm, scalars
+def planned(
+    function: Function, settings: Settings, params: Tree, grads: Tree,
+    state: State, mode: Mode, backend: str | None,
+) -> tuple[Plan, list[Array], State]:  # fmt: skip
+    """A plan with the call loaded, the call's arrays, and the state as the plan needs it."""
+    plan = state.plan
+    if not (
+        type(plan) is Plan
+        and (plan.key is settings.key or plan.key == settings.key)
+        and plan.mode is mode
+        and not state.pending
+        and (arrays := plan.operands.load(params, grads, settings))
+    ):
+        call = CheckedCall(params, grads, settings, mode, backend)
+        if type(plan) is Plan and plan.key == settings.key:
+            call.remember_gradients(plan.operands.call)
+        plan = Plan(settings, Operands(call), function)
+        if not (arrays := plan.operands.load(params, grads, settings)):
+            raise ValueError("params or grads changed while the step was checking them")
+        state = plan.lay_out(settings, state)
+    if plan.cohorts is not state.cohorts or plan.missing != plan.operands.missing:
+        state = plan.form_blocks(state)
+    return plan, arrays, state

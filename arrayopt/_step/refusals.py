@@ -1,48 +1,66 @@
-"""Explains a step that its program refused. This is slow, and runs only then."""
-
-from collections.abc import Sequence
+"""Why a step was refused, and the message for that. Finding the cause is slow."""
 
 import numpy as np
 
 from .._arrays.dtypes import precision
 from .._arrays.errors import NonFiniteError, leaf_name
-from .._arrays.libraries import Library
 from .._arrays.types import Array
-from .._backends.backend import Leaf
-from .recipe import BAD_GRADIENT, SQUARE_OVERFLOWS, TUNER_OVERFLOWS
-
-NON_FINITE_REASONS = (BAD_GRADIENT, SQUARE_OVERFLOWS, TUNER_OVERFLOWS)
+from .._policy.settings import Settings
+from .operands import Operands
 
 
+class NotFinite(Exception):
+    """Raised before anything is written. `nonfinite` decides what becomes of it."""
+
+
+class BadGradient(NotFinite): ...
+
+
+class SquareOverflows(NotFinite): ...
+
+
+class ParameterOverflows(NotFinite): ...
+
+
+class TunerOverflows(NotFinite): ...
+
+
+@np.errstate(all="ignore")
 def explain_refusal(
-    reason: str, library: Library, leaves: Sequence[Leaf], arrays: Sequence[Array], advice: str
-) -> Exception:
-    if reason not in NON_FINITE_REASONS:
-        return ValueError(reason)
-    with np.errstate(all="ignore"):
-        cause = _cause(reason, library, leaves, arrays)
-    return NonFiniteError(f"{cause}. Nothing was changed. {advice}".rstrip())
+    refusal: NotFinite, settings: Settings, operands: Operands, arrays: list[Array]
+) -> NonFiniteError:
+    advice = "".join(sorted({group.form.policy_type.overflow_advice for group in settings.groups}))
+    return NonFiniteError(
+        f"{_cause(refusal, operands, arrays)}. Nothing was changed. {advice}".rstrip()
+    )
 
 
-def _cause(reason: str, library: Library, leaves: Sequence[Leaf], arrays: Sequence[Array]) -> str:
-    xp, count = library.xp, len(leaves)
-    largest: list[tuple[float, str, str]] = []
+def _cause(refusal: NotFinite, operands: Operands, arrays: list[Array]) -> str:
+    library, leaves = operands.library, operands.leaves
+    xp, count, is_of_x = library.xp, len(leaves), isinstance(refusal, ParameterOverflows)
+    largest: list[tuple[float, float, str, str]] = []
     for tree, column in (("grads", arrays[count : 2 * count]), ("params", arrays[:count])):
         for leaf, array, g in zip(leaves, column, arrays[count:], strict=False):
-            if g is None or 0 in g.shape:
+            if g is None or 0 in g.shape or (is_of_x and leaf.dtype != refusal.args[0]):
                 continue
-            name = leaf_name(leaf.path, tree)
+            name, dtype = (
+                leaf_name(leaf.path, tree),
+                leaf.dtype if is_of_x else precision(leaf.dtype),
+            )
             with library.on(leaf.device):
                 if not library.is_finite(array):
                     return f"{name} holds {'NaN' if xp.any(xp.isnan(array)) else 'an infinity'}"
-                if tree == "grads" or reason == SQUARE_OVERFLOWS:
-                    largest.append((float(xp.max(xp.abs(array))), name, precision(leaf.dtype)))
-    if reason == TUNER_OVERFLOWS:
+                if tree == "grads" or not isinstance(refusal, BadGradient):
+                    size = float(xp.max(xp.abs(array)))
+                    largest.append(
+                        (size / np.finfo(precision(dtype)).max ** 0.5, size, name, dtype)
+                    )
+    if isinstance(refusal, TunerOverflows):
         return "the values that the rule tunes have overflowed"
     if not largest:
         return "the accumulated gradient is not finite"
-    size, name, dtype = max(largest, key=lambda found: found[0] / np.finfo(found[2]).max ** 0.5)
+    _, size, name, dtype = max(largest)
     return (
-        f"{name} reaches {size:.3g}, so a squared norm overflows {dtype}; "
-        "lower the rate, set clip_norm or rescale the loss"
+        f"{name} reaches {size:.3g}, so {'the new parameter' if is_of_x else 'a squared norm'} "
+        f"overflows {dtype}; lower the rate, set clip_norm or rescale the loss"
     )

@@ -1,58 +1,101 @@
 """Taking a step: `init` and `update`, and the path that `Optimizer` shares with them."""
 
-from .._arrays.leaves import Model
-from .._arrays.types import Tree
-from .._policy.policy import Policy, check_policy_argument
-from .._policy.settings import settings_of
-from .._state.state import State
-from .._tracing.trace import NeedsWholeArrays
-from .modes import UPDATE, Mode
-from .operands import Operands
-from .plan import Plan
-from .slots import Inspection
+import math
 
-_dense_rules: set[type] = set()
-"""Policies whose rule turned out, when recorded, to need more than a sparse gradient's rows."""
+from .._arrays.leaves import Model
+from .._arrays.libraries import NUMPY
+from .._arrays.types import Tree, Write
+from .._policy.policy import Policy, check_policy_argument
+from .._policy.settings import Numbers, Settings, settings_of
+from .._state.cohorts import Key, Values
+from .._state.commit import commit
+from .._state.state import State
+from .._tracing.program import Outcome
+from .checks import UPDATE, Mode
+from .plan import Plan, planned
+from .ranks import Ranks
+from .recipe import step_leaf
+from .refusals import BadGradient, NotFinite, explain_refusal
 
 
 def take_step(
-    policy: Policy,
-    params: Tree,
-    grads: Tree,
-    state: State,
-    mode: Mode,
-    backend: str | None,
-    lr: float | None,
-) -> Tree:
-    """Advance `state`, and return the tree that `mode` asks for."""
-    settings = policy._settings
-    if settings is None or settings.may_go_stale:
-        settings = settings_of(policy)
+    policy: Policy, params: Tree, grads: Tree, state: State,
+    mode: Mode, backend: str | None, lr: float | None, ranks: Ranks | None = None,
+) -> Tree:  # fmt: skip
+    """Advance `state`, and return the tree that `mode` asks for. Only the commit changes either."""
+    settings, t = settings_of(policy), state.t
     # Schedules are user code, so they run before any address is read.
-    varies = settings.has_schedules or lr is not None
-    numbers = settings.at(state.t, lr) if varies else settings.numbers
-    plan, earlier = state.plan, None
+    numbers = settings.at(t, lr) if settings.has_schedules or lr is not None else settings.numbers
+    plan, arrays, source = planned(step_leaf, settings, params, grads, state, mode, backend)
+    operands, is_due = plan.operands, state.held + 1 >= settings.accumulate
+    inputs = numbers, source.values, state.held, t - source.since, state.is_wary
     try:
-        if plan is not None and plan.mode is mode and plan.key == settings.key:
-            earlier = plan.operands
-            with earlier.lock:
-                arrays = earlier.load(params, grads, settings)
-                if arrays is not None:
-                    return plan.run(state, settings, numbers, params, arrays)
+        if ranks:
+            _join(ranks, plan, settings, numbers, source)
+        if plan.only is not None and not ranks:
+            writes, (values, norm, is_wary) = plan.only.program.alone(plan.only, None, inputs)
+        else:
+            writes, (values, norm, is_wary) = _merged(plan.run(source, arrays, ranks, inputs))
+        if operands.delivers:
+            unmoved = source.resting() if is_due else range(len(operands.leaves))
+            writes += operands.delivering(arrays, unmoved)
+        if ranks:
+            norm = ranks.confirm(norm)
+    except NotFinite as refusal:
+        if settings.nonfinite != "skip":
+            raise explain_refusal(refusal, settings, operands, arrays) from None
+        if ranks:
+            ranks.fail(BadGradient())
+        operands.delivering(arrays, range(len(operands.leaves)))
+        state.skipped += 1
+        return operands.results(params, arrays, has_unmoved=True)
 
-        found = Inspection(params, grads, settings, mode, backend, _dense_rules)
-        if earlier:
-            found.remember_gradients(earlier.found)
-        operands = Operands(found)
-        with operands.lock:
-            arrays = operands.load(params, grads, settings)
-            if arrays is None:
-                raise ValueError("params or grads changed while the step was checking them")
-            return Plan(settings, operands, state).run(state, settings, numbers, params, arrays)
-    except NeedsWholeArrays as need:
-        _dense_rules.add(need.args[0])
-        state.plan = None
-    return take_step(policy, params, grads, state, mode, backend, lr)
+    changes: dict[str, object] = {"t": t + 1, "report": (settings, numbers, norm)} if is_due else {}
+    if state.held or not is_due:
+        changes["held"] = 0 if is_due else state.held + 1
+    if values:
+        changes["values"] = source.values | values
+    if is_wary:
+        changes["is_wary"] = True
+    writes.append((state.__dict__.update, changes if source is state else vars(source) | changes))
+    commit(writes, operands.library is not NUMPY and mode is not UPDATE)
+    return operands.results(params, arrays, bool(unmoved)) if operands.delivers else params
+
+
+def _merged(outcomes: list[Outcome]) -> Outcome:
+    writes: list[Write] = []
+    values: dict[Key, Values] = {}
+    norm, is_wary = None, False
+    for own_writes, (own_values, own_norm, is_own_wary) in outcomes:
+        writes += own_writes
+        values |= own_values or {}
+        norm, is_wary = (
+            own_norm if norm is None else math.hypot(norm, own_norm),
+            is_wary or is_own_wary,
+        )
+    return writes, (values, norm, is_wary)
+
+
+def _join(
+    ranks: Ranks, plan: Plan, settings: Settings, numbers: list[Numbers], state: State
+) -> None:
+    """Tell the other processes what they must agree on."""
+    call = plan.operands.call
+    for group in set(call.groups) if ranks.is_sharded else ():
+        if (name := settings.groups[group].reach.array_function) and not settings.groups[
+            group
+        ].frozen:
+            raise ValueError(f"{name} needs whole arrays, so its rule cannot be sharded")
+    counts = [(each.counts_after(state.t - state.since)[0], each.moves) for each in state.cohorts]
+    ranks.signature = (
+        (state.t, state.held, [group.rule_name for group in settings.groups], list(state.records)),
+        [number for own in numbers for number in own if not callable(number)],
+        [len(block.members.rows) for block in plan.blocks if ranks.is_sharded],
+        [
+            (record.dtype, counts[state.cohort_of[record.position or 0]])
+            for record in state.records.values()
+        ],
+    )
 
 
 def init(policy: Policy, params: Tree) -> State:
@@ -75,5 +118,11 @@ def update(
     check_policy_argument(policy)
     if type(state) is not State:
         raise TypeError(f"state must come from arrayopt.init or update, not be a {type(state)}")
-    state = state.successor()
-    return take_step(policy, params, grads, state, UPDATE, None, lr), state
+    state, plan = state.successor(), state.plan
+    if not (isinstance(plan, Plan) and plan.lock.acquire(blocking=False)):
+        state.plan = None
+        return take_step(policy, params, grads, state, UPDATE, None, lr), state
+    try:
+        return take_step(policy, params, grads, state, UPDATE, None, lr), state
+    finally:
+        plan.lock.release()

@@ -1,81 +1,162 @@
-"""The values of a recorded step, and what each depends on."""
+"""A recorded function as data: its values, what each depends on, and what it does with them."""
 
-import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from enum import Enum, IntEnum
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
+from .._arrays.fields import Extent
+from .operations import Operation
+from .passes import Stream
 
-from .operations import OPERATIONS
-from .standins import Value, cannot_fuse
-
-SCALAR, PER_ARRAY, ELEMENT, SUMMARY = range(4)
-"""A value is one number for the model, one for each array, one for each element, or real arrays."""
-
-
-class Node(NamedTuple):
-    """`kind` is an operation or one of these, with their `detail`:
-
-    "load" (a stream), "constant" (text and value), "python" (a template), "sum" (for one array,
-    its root), "exchange" (the scope), "part" (a position in an exchange) and "spill" (elements
-    written out as real arrays).
-    """
-
-    kind: str
-    level: int
-    operands: tuple[int, ...]
-    detail: Any
-
-    @property
-    def is_in_kernel(self) -> bool:
-        """Arithmetic on one array's numbers is too, since that costs less than a call outside."""
-        return self.kind == "load" or self.kind in OPERATIONS
+Function: TypeAlias = Callable[..., object]
 
 
-class Graph(list[Node]):
-    """Nodes in the order they were made. The same value is never there twice."""
+class Level(IntEnum):
+    """A value is the same for a whole block, or differs by cohort, by leaf or by element."""
 
+    BLOCK = 0
+    COHORT = 1
+    LEAF = 2
+    ELEMENT = 3
+    ARRAYS = 4
+    """A real array for each leaf, which only an array function can use."""
+
+
+class Scope(Enum):
+    """What a pooled value spans."""
+
+    TUNER = "sums, over the blocks that share a self-tuning rule"
+    MODEL = "norms, over every block"
+    LEAF = "each leaf's norms, over the processes that hold its pieces"
+
+
+class Constant(NamedTuple):
+    value: object
+
+
+class Input(NamedTuple):
+    name: str
+
+
+class Pure(NamedTuple):
+    """Python's work on plain values. It may be shared, repeated or left out."""
+
+    function: Function
+
+
+class Call(NamedTuple):
+    """A user's function, which runs once. `position` tells equal calls apart."""
+
+    function: Function
+    position: int
+    array_count: int | None = None
+    """For a function on the real arrays, how many it returns."""
+
+
+class Gather(NamedTuple):
+    """A list of its operand's value for each cohort."""
+
+
+class Sum(NamedTuple):
+    """Over a block's elements; at the level of a leaf, the root of each leaf's own sum."""
+
+
+class Pool(NamedTuple):
+    scope: Scope
+    position: int
+
+
+class Read(NamedTuple):
+    """A field of the state that is not kept for each element."""
+
+    field: str
+    extent: Extent
+
+
+class RootOfSize(NamedTuple):
+    """The square root of each leaf's count of real numbers."""
+
+
+class Spill(NamedTuple):
+    """Elements written to scratch memory, as real arrays."""
+
+    stream: Stream
+
+
+class Fill(NamedTuple):
+    """Real arrays copied to scratch memory, where a pass can read them."""
+
+    stream: Stream
+
+
+Op: TypeAlias = (
+    Constant | Input | Pure | Call | Gather | Sum | Pool | Read | RootOfSize | Spill | Fill
+    | Stream | Operation
+)  # fmt: skip
+
+
+class Origin(NamedTuple):
+    file: str
+    function: str
+    line: int
+
+
+class Node:
+    """One value. `after` is a node that must be computed first, though it is not an operand."""
+
+    def __init__(
+        self, number: int, op: Op, level: Level, operands: tuple["Node", ...], after: "Node | None"
+    ) -> None:
+        self.number, self.op, self.level, self.operands = number, op, level, operands
+        self.needs = (after, *operands) if after else operands
+        self.origin: Origin | None = None
+        self.is_boolean = isinstance(op, Operation) and op.result == "b"
+        self.is_in_kernel = isinstance(op, Stream | Operation)
+        """Arithmetic on a leaf's numbers is too, since that costs less than a call outside."""
+
+
+class Condition(NamedTuple):
+    """A branch or, with a `refusal`, a requirement. It came after `node_count` nodes."""
+
+    node: Node
+    node_count: int
+    refusal: Exception | None = None
+
+
+class Graph:
     def __init__(self) -> None:
-        self._index: dict[Node, int] = {}
-        self.booleans: set[int] = set()
+        self.nodes: list[Node] = []
+        self.conditions: list[Condition] = []
+        self.stores: dict[Stream, Node] = {}
+        self.other_stores: dict[Read, Node] = {}
+        self.result: Node | None = None
+        """None if the recording stopped at its last condition."""
+        self._known: dict[object, Node] = {}
 
-    def add(self, kind: str, level: int, operands: Iterable[int] = (), detail: Any = None) -> int:
-        node = Node(kind, level, tuple(operands), detail)
-        if node not in self._index:
-            self._index[node] = len(self)
-            self.append(node)
-        return self._index[node]
+    def add(self, op: Op, level: Level, *operands: Node, after: Node | None = None) -> Node:
+        """The same value is never there twice."""
+        # A constant's text keeps 1, 1.0 and True apart, and 0.0 from -0.0.
+        identity = (repr(op), id(op.value) * (not is_literal(op))) if type(op) is Constant else op
+        if (key := (type(op), identity, level, operands)) not in self._known:
+            self._known[key] = Node(len(self.nodes), op, level, operands, after)
+            self.nodes.append(self._known[key])
+        return self._known[key]
 
-    def node_of(self, value: Any) -> int:
-        if isinstance(value, Value):
-            return value.node
-        if isinstance(value, np.generic):
-            value = value.item()
-        if isinstance(value, float) and not math.isfinite(value):  # these have no literal
-            return self.add("python", SCALAR, (), str(value))
-        if type(value) is tuple:
-            template = f"({''.join(f'{{{i}}},' for i in range(len(value)))})"
-            return self.add("python", SCALAR, map(self.node_of, value), template)
-        if not isinstance(value, float | int | str | None):
-            cannot_fuse(f"a {type(value).__name__} from outside", "pass numbers as hyperparameters")
-        # The text keeps 1, 1.0 and True apart, and 0.0 from -0.0.
-        return self.add("constant", SCALAR, (), (repr(value), value))
 
-    def ancestors(
-        self, roots: Iterable[int], through: Callable[[int], bool] = lambda _: True
-    ) -> list[int]:
-        found, stack = set(), list(roots)
-        while stack:
-            if (i := stack.pop()) not in found:
-                found.add(i)
-                stack += self[i].operands if through(i) else ()
-        return sorted(found)
+def is_literal(op: Op) -> bool:
+    return isinstance(op, Constant) and type(op.value) in (float, int, bool, str, type(None))
 
-    def of_elements(self, roots: Iterable[int]) -> list[int]:
-        """The nodes that a kernel computes for these, and those that it takes directly."""
-        return self.ancestors(roots, lambda i: self[i].is_in_kernel)
 
-    def inputs(self, roots: Iterable[int], level: int) -> list[int]:
-        """What a pass over these elements needs at one level, other than constants."""
-        given = [i for i in self.of_elements(roots) if not self[i].is_in_kernel]
-        return [i for i in given if self[i].level == level and self[i].kind != "constant"]
+def ancestors(roots: Iterable[Node], through: Callable[[Node], object] = bool) -> list[Node]:
+    """The roots and what they need, in order. The search goes on only `through` some nodes."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.needs if through(node) else ()
+    return sorted(found, key=lambda node: node.number)
+
+
+def kernel_nodes(roots: Iterable[Node]) -> list[Node]:
+    """The nodes that a kernel computes for these, and those that it is given."""
+    return ancestors(roots, lambda node: node.is_in_kernel)

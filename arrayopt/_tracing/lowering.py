@@ -1,158 +1,265 @@
-"""Turns a graph into passes, and the lines of Python that run between them."""
+"""Turns a graph into passes, and the lines of Python that run between them.
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+The lines use the variables `block`, `launch`, `members`, `cohorts` and `calls` of `program.py`.
+"""
 
-from .graph import PER_ARRAY, SCALAR, SUMMARY, Graph
-from .operations import OPERATIONS
-from .passes import Instruction, Pass, Stream
+import functools
+import math
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, cast
+
+from .._arrays.fields import Extent
+from . import graph as ops
+from .graph import Graph, Level, Node, Origin, Scope, ancestors, kernel_nodes
+from .operations import Operation
+from .passes import Instruction, Number, Pass, Place, Stream
+from .standins import SPELLINGS
+from .trace import Layout, make_tuple
 
 
-class Exchange(NamedTuple):
-    """The line at which the parts of a model pool some values."""
+class Line(NamedTuple):
+    text: str
+    origin: Origin | None = None
+    among_blocks: str | None = None
+    """What takes the place of `text` when the model has other blocks, or other processes."""
 
-    targets: str
-    scope: str
-    values: str
+
+class Segment(NamedTuple):
+    """The lines from a branch that was taken to the next branch, or to the end."""
+
+    lines: list[Line]
+    condition: Line | None
 
 
-class Lines:
+class Lowering:
     """A value's line is written only when something needs it.
 
-    So sums wait as long as they can, and those that are then ready share a pass.
+    So sums wait as long as they can, and those that are then ready share a pass. `name_of` gives
+    the name by which the lines can reach an object.
     """
 
-    def __init__(self, graph: Graph, dtype: str, name_of: Callable[[Any], str]) -> None:
-        self.written: list[str | Exchange] = []
-        self._graph, self._dtype, self._name_of = graph, dtype, name_of
-        self._names: dict[int, str] = {}
-        self._requirements: list[tuple[int, str]] = []
+    def __init__(self, layout: Layout, name_of: Callable[[object], str]) -> None:
+        self._layout, self._name_of = layout, name_of
+        self._lines: list[Line] = []
+        self._done: set[Node] = set()
+        self._nodes: Sequence[Node] = ()
+        self._requirements: list[tuple[Node, Exception]] = []
 
-    def evaluate(self, index: int) -> str:
-        """Write the lines that compute a node, and return its name."""
-        kind, _, operands, detail = self._graph[index]
-        if kind == "constant":
-            return f"({detail[0]})" if detail[0].startswith("-") else str(detail[0])
-        if kind == "part":
-            return f"{self.evaluate(operands[0])}_{detail}"
-        if index not in self._names:
-            if kind == "sum":
-                self._run_sums(index)
-            elif kind == "exchange":
-                self._run_exchange(index)
-            elif kind == "spill":
-                stream = Stream(f"spill{index}", "scratch", True, self._dtype)
-                launch, arguments = self.launcher([], {stream: operands[0]})
-                self.written.append(f"{launch}({', '.join(arguments)})")
-                self._assign(index, f"runner.spilled({stream.name!r})")
-            elif kind in OPERATIONS:  # on the way to a state of one number for each array
-                arguments = [repr(OPERATIONS[kind].array_api), *map(self.evaluate, operands)]
-                self._assign(index, f"runner.on_vectors({', '.join(arguments)})")
+    def last_segment(self, graph: Graph) -> Segment:
+        for condition in graph.conditions:
+            self._nodes = graph.nodes[: condition.node_count]
+            if condition.refusal:
+                self._requirements.append((condition.node, condition.refusal))
+                self._test_requirements()
             else:
-                self._assign(index, detail.format(*map(self.evaluate, operands)))
-        return self._names[index]
+                test = self._test(condition.node)
+                if condition is graph.conditions[-1] and not graph.result:
+                    return Segment(self._lines, test)
+                self._lines = []
+        self._nodes = graph.nodes
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Sum | ops.Pool | ops.Call | ops.Gather):
+                self._evaluate(node)
+        writes = [f"*{self._launch([], graph.stores)}"] if graph.stores else []
+        for (field, _), node in graph.other_stores.items():
+            writes.append(f"*block.storing({field!r}, {self._evaluate(node)})")
+        result = graph.result and self._evaluate(graph.result)
+        joined = writes[0][1:] if len(writes) == 1 else f"[{', '.join(writes)}]"
+        return Segment([*self._lines, Line(f"return {joined}, {result}")], None)
 
-    def require(self, condition: int, reason: str) -> None:
-        self._requirements.append((condition, reason))
+    def _name(self, node: Node) -> str:
+        match node.op:
+            case ops.Constant(float(value)) if not math.isfinite(value):
+                return self._name_of(value)
+            case ops.Constant(value):
+                text = repr(value) if ops.is_literal(node.op) else self._name_of(value)
+                return f"({text})" if text.startswith("-") else text
+            case ops.Input(name):
+                return name
+        return f"s{node.number}"
+
+    def _evaluate(self, node: Node) -> str:
+        """Write the lines that compute a node, and return its name.
+
+        One that differs by cohort is left to the loops that use it.
+        """
+        if node not in self._done:
+            is_pass = isinstance(node.op, ops.Sum | ops.Spill)
+            if isinstance(node.op, ops.Sum):
+                # Let functions on real arrays run first, so that sums of their results can join.
+                for spill in self._ready(ops.Spill):
+                    self._evaluate(spill)
+            for needed in _given(node.needs) if is_pass else node.needs:
+                self._evaluate(needed)
+        if node not in self._done:  # a requirement may have needed it meanwhile
+            if isinstance(node.op, ops.Sum):
+                self._write_sums(sorted(self._ready(ops.Sum), key=lambda each: each.level))
+            elif node.level is not Level.COHORT:
+                self._write(node)
+            self._done.add(node)
+        return self._name(node)
+
+    def _test(self, node: Node) -> Line:
+        """Python is quicker to compare within an `if`, so a condition gets no line of its own."""
+        if not isinstance(node.op, ops.Pure):
+            return Line(self._evaluate(node))
+        for needed in node.needs:
+            self._evaluate(needed)
+        return Line(self._pure(node.op.function, node.operands), node.origin)
+
+    def _write(self, node: Node) -> None:
+        name = self._name(node)
+        match node.op:
+            case ops.Pool(scope):
+                self._write_pool(name, scope, _tuple(map(self._name, node.operands)))
+                self._done.add(node)
+                self._test_requirements()
+            case ops.RootOfSize():
+                self._lines.append(Line(f"{name} = block.roots_of_sizes()"))
+                self._write_pool(f"({name},)", Scope.LEAF, f"({name},)")
+            case ops.Spill(stream):
+                self._lines.append(Line(self._launch([], {stream: node.operands[0]})))
+                self._lines.append(Line(f"{name} = block.spilled({stream.name!r})"))
+            case ops.Constant() | ops.Input():
+                pass
+            case _:
+                self._lines.append(self._assignment(node))
+
+    def _assignment(self, node: Node, indent: str = "") -> Line:
+        target, names = f"{indent}{self._name(node)} = ", list(map(self._name, node.operands))
+        match node.op:
+            case ops.Pure(function):
+                text = self._pure(function, node.operands)
+            case ops.Gather():
+                text = self._for_each_cohort(node.operands, names[0])
+            case ops.Call(function, position, None):
+                called, arguments = self._name_of(function), ", ".join(names)
+                shared = f"{target}calls[{position}, {called}, {arguments}]"
+                alone = f"{target}{called}({arguments})"
+                return Line(
+                    shared if self._layout.has_several_cohorts else alone, node.origin, shared
+                )
+            case ops.Call(function, _, count):
+                arguments = ", ".join(self._by_leaf(operand, True) for operand in node.operands)
+                text = f"block.call({self._name_of(function)}, {count}, {arguments})"
+            case Operation():  # on the way to a state or an argument of one number for each leaf
+                arguments = ", ".join(self._by_leaf(operand, False) for operand in node.operands)
+                text = f"block.on_vectors({node.op.array_api!r}, {arguments})"
+            case ops.Read(field, extent):
+                text = f"block.{'vector' if extent is Extent.ONE else 'summaries'}({field!r})"
+            case ops.Fill(stream):
+                text = f"block.fill({stream.name!r}, {names[0]})"
+        return Line(target + text, node.origin)
+
+    def _pure(self, function: ops.Function, operands: Sequence[Node]) -> str:
+        names = list(map(self._name, operands))
+        if function in SPELLINGS:
+            return SPELLINGS[function].format(*names)
+        if function is getattr:
+            return f"{names[0]}.{names[1][1:-1]}"
+        return _tuple(names) if function is make_tuple else self._name_of(function) + _tuple(names)
+
+    def _for_each_cohort(self, nodes: Sequence[Node], expression: str) -> str:
+        """A list of the values of an expression in these nodes."""
+        needed = ancestors(nodes, lambda node: node.level is Level.COHORT)
+        if not (varying := [node for node in needed if node.level is Level.COHORT]):
+            return f"[{expression}]" + " * len(cohorts)" * self._layout.has_several_cohorts
+        name = f"each{len(self._done)}_{len(self._lines)}"
+        self._lines += [Line(f"{name} = []"), Line("for cohort in cohorts:")]
+        self._lines += [self._assignment(n, "    ") for n in varying if type(n.op) is not ops.Input]
+        self._lines.append(Line(f"    {name}.append({expression})"))
+        return name
+
+    def _by_leaf(self, node: Node, splits_vectors: bool) -> str:
+        if node.level is Level.COHORT:
+            return f"block.by_leaf({self._for_each_cohort([node], self._name(node))})"
+        is_split = splits_vectors and node.level is Level.LEAF
+        return f"block.entries({self._name(node)})" if is_split else self._name(node)
+
+    def _write_pool(self, target: str, scope: Scope, values: str) -> None:
+        alone = "" if target == values else f"{target} = {values}"
+        self._lines.append(Line(alone, None, f"{target} = yield Scope.{scope.name}, {values}"))
+
+    def _write_sums(self, sums: list[Node]) -> None:
+        self._done.update(sums)
+        self._lines.append(Line(f"{_tuple(map(self._name, sums))} = {self._launch(sums, {})}"))
+        if norms := [self._name(node) for node in sums if node.level is Level.LEAF]:
+            self._write_pool(_tuple(norms), Scope.LEAF, _tuple(norms))
         self._test_requirements()
 
-    def run_all_sums(self) -> None:
-        for i, node in enumerate(self._graph):
-            if node.kind in ("sum", "exchange"):
-                self.evaluate(i)
-
-    def launcher(self, sums: list[int], stores: dict[Stream, int]) -> tuple[str, list[str]]:
-        """Build a pass; return the expression for its launcher, and its arguments."""
-        graph = self._graph
-        roots = [*(graph[i].operands[0] for i in sums), *stores.values()]
-        self._evaluate_inputs(roots)
-        numbers, vectors = graph.inputs(roots, SCALAR), graph.inputs(roots, PER_ARRAY)
-        nodes = [i for i in graph.of_elements(roots) if graph[i].level != SUMMARY]
-        position = {i: p for p, i in enumerate(nodes)}
-        instructions = []
-        for i in nodes:
-            kind, _, operands, detail = graph[i]
-            if kind == "constant":
-                instructions.append(Instruction(kind, (), float(detail[1])))
-            elif i in numbers:
-                instructions.append(Instruction("argument", (), numbers.index(i)))
-            elif i in vectors:
-                stream = Stream(str(vectors.index(i)), "vector", False, self._dtype)
-                instructions.append(Instruction("load", (), stream))
+    def _launch(self, sums: list[Node], stores: dict[Stream, Node]) -> str:
+        """Build a pass, and return the expression that launches it."""
+        terms = [node.operands[0] for node in sums]
+        roots = [*terms, *stores.values()]
+        for node in _given(roots):
+            self._evaluate(node)
+        nodes = [node for node in kernel_nodes(roots) if node.level is not Level.ARRAYS]
+        position = {node: i for i, node in enumerate(nodes)}
+        instructions, numbers, vectors = [], list[Node](), list[str]()
+        for node in nodes:
+            if isinstance(node.op, Stream | Operation):
+                instructions.append(
+                    Instruction(node.op, tuple(map(position.__getitem__, node.operands)))
+                )
+            elif isinstance(node.op, ops.Constant) and math.isfinite(
+                value := cast(float, node.op.value)
+            ):
+                instructions.append(Instruction(float(value)))
+            elif node.level is Level.LEAF:
+                stream = Stream(Place.VECTOR, str(len(vectors)), self._layout.dtype)
+                instructions.append(Instruction(stream))
+                vectors.append(self._name(node))
             else:
-                known = () if kind == "load" else tuple(position[j] for j in operands)
-                instructions.append(Instruction(kind, known, detail))
+                instructions.append(Instruction(Number(len(numbers))))
+                numbers.append(node)
         built = Pass(
-            self._dtype,
+            self._layout.dtype,
             tuple(instructions),
-            len(numbers),
-            tuple(position[i] for i in roots[: len(sums)]),
-            sum(graph[i].level == PER_ARRAY for i in sums),
-            tuple((stream, position[i]) for stream, i in stores.items()),
+            tuple(position[term] for term in terms),
+            sum(node.level is Level.LEAF for node in sums),
+            tuple((stream, position[node]) for stream, node in stores.items()),
         )
-        return f"runner[{self._name_of(built)}]", list(map(self.evaluate, numbers + vectors))
+        arguments = ", ".join(["members", self._packed(numbers), *vectors])
+        return f"launch[{self._name_of(built)}]({arguments})"
 
-    def _evaluate_inputs(self, roots: Iterable[int]) -> None:
-        for i in self._graph.of_elements(roots):
-            if not self._graph[i].is_in_kernel:
-                self.evaluate(i)
+    def _packed(self, numbers: list[Node]) -> str:
+        """A row of doubles for each cohort, as bytes."""
+        if not numbers:
+            return 'b""'
+        row = self._name_of(_packer(len(numbers))) + _tuple(map(self._name, numbers))
+        if not self._layout.has_several_cohorts:
+            return row
+        return f'b"".join({self._for_each_cohort(numbers, row)})'
 
-    def _is_ready(self, roots: Iterable[int]) -> bool:
-        """Whether these need no further pass or exchange."""
-        return not any(
-            i not in self._names and self._graph[i].kind in ("sum", "exchange", "spill")
-            for i in self._graph.ancestors(roots, lambda i: i not in self._names)
+    def _is_ready(self, roots: Iterable[Node]) -> bool:
+        """Whether these need no further pass or pool."""
+        waiting = (
+            n for n in ancestors(roots, lambda n: n not in self._done) if n not in self._done
         )
+        return not any(isinstance(node.op, ops.Sum | ops.Pool | ops.Spill) for node in waiting)
 
-    def _assign(self, index: int, expression: str) -> None:
-        if index not in self._names:  # a requirement may have needed it meanwhile
-            self._names[index] = expression if expression.isidentifier() else f"s{index}"
-            if not expression.isidentifier():
-                self.written.append(f"s{index} = {expression}")
-
-    def _run_sums(self, wanted: int) -> None:
-        graph = self._graph
-        # Let a function on real arrays run first, so that the sums of its results can join in.
-        for i, node in enumerate(graph):
-            if node.kind == "spill" and self._is_ready(node.operands):
-                self.evaluate(i)
-        self._evaluate_inputs(graph[wanted].operands)
-        if wanted in self._names:
-            return
-        ready = [
-            i
-            for i, node in enumerate(graph)
-            if node.kind == "sum" and i not in self._names and self._is_ready(node.operands)
-        ]
-        ready.sort(key=lambda i: graph[i].level)
-        launch, arguments = self.launcher(ready, {})
-        self._names |= {i: f"s{i}" for i in ready}
-        self.written.append(
-            f"{tuple_of(f's{i}' for i in ready)} = {launch}({', '.join(arguments)})"
-        )
-        self._test_requirements()
-
-    def _run_exchange(self, index: int) -> None:
-        # Every part of the model must reach its exchanges in the same order.
-        for i in range(index):
-            if self._graph[i].kind == "exchange":
-                self.evaluate(i)
-        _, _, operands, scope = self._graph[index]
-        values = tuple_of(map(self.evaluate, operands))
-        if index in self._names:
-            return
-        targets = tuple_of(f"s{index}_{i}" for i in range(len(operands)))
-        self._names[index] = f"s{index}"
-        self.written.append(Exchange(targets, scope, values))
-        self._test_requirements()
+    def _ready(self, kind: type) -> list[Node]:
+        nodes = (node for node in self._nodes if type(node.op) is kind and node not in self._done)
+        return [node for node in nodes if self._is_ready(node.needs)]
 
     def _test_requirements(self) -> None:
-        for requirement in self._requirements.copy():
-            condition, reason = requirement
-            if self._is_ready([condition]):
-                self._requirements.remove(requirement)
-                self.written.append(f"if not {self.evaluate(condition)}: raise Refused({reason!r})")
+        while ready := [each for each in self._requirements if self._is_ready([each[0]])]:
+            self._requirements.remove(ready[0])
+            test, refusal = self._test(ready[0][0]), ready[0][1]
+            error = self._name_of(type(refusal)) + _tuple(map(repr, refusal.args))
+            self._lines.append(Line(f"if not ({test.text}): raise {error}", test.origin))
 
 
-def tuple_of(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items).rstrip()})"
+@functools.cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}d").pack
+
+
+def _given(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in kernel_nodes(roots) if not node.is_in_kernel]
+
+
+def _tuple(items: Iterable[str]) -> str:
+    names = list(items)
+    return f"({names[0]},)" if len(names) == 1 else f"({', '.join(names)})"

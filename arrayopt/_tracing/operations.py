@@ -4,27 +4,31 @@ from typing import NamedTuple
 
 
 class Operation(NamedTuple):
+    array_api: str
+    """The function of the array API namespace."""
     operands: str
     """A letter for each operand: f is a float, b a boolean."""
     result: str
-    array_api: str
-    """The function of the array API namespace."""
     llvm: str | None
     """Lines of IR that define {r}. {F} and {B} are the float and boolean vector types, and {f} is
-    the suffix of an intrinsic. None where the lines are generated, by `llvm/source.py`."""
+    the suffix of an intrinsic. None where the lines are generated: for a root, and a rounding."""
     cuda: str
     """A C expression. {f} is the suffix of a maths function."""
+    rounds_to: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.array_api}({self.rounds_to})" if self.rounds_to else self.array_api
 
 
 def _infix(operands: str, result: str, name: str, instruction: str, symbol: str) -> Operation:
     vector = "{F}" if operands == "ff" else "{B}"
     llvm = f"{{r}} = {instruction} {vector} {{0}}, {{1}}"
-    return Operation(operands, result, name, llvm, f"{{0}} {symbol} {{1}}")
+    return Operation(name, operands, result, llvm, f"{{0}} {symbol} {{1}}")
 
 
 def _unary(name: str, function: str) -> Operation:
     llvm = f"{{r}} = call {{F}} @llvm.{function}.{{f}}({{F}} {{0}})"
-    return Operation("f", "f", name, llvm, f"{function}{{f}}({{0}})")
+    return Operation(name, "f", "f", llvm, f"{function}{{f}}({{0}})")
 
 
 def _extremum(name: str, predicate: str, symbol: str) -> Operation:
@@ -34,12 +38,12 @@ def _extremum(name: str, predicate: str, symbol: str) -> Operation:
         {{r}}.nan = fcmp uno {{F}} {{0}}, {{0}}
         {{r}} = select {{B}} {{r}}.nan, {{F}} {{0}}, {{F}} {{r}}.plain"""
     cuda = f"{{0}} {symbol} {{1}} || {{0}} != {{0}} ? {{0}} : {{1}}"
-    return Operation("ff", "f", name, llvm, cuda)
+    return Operation(name, "ff", "f", llvm, cuda)
 
 
 def _rounding(dtype: str) -> Operation:
     """To the nearest value of a 16-bit dtype. Each back end has its own conversions."""
-    return Operation("f", "f", "astype", None, f"widen(narrow_to_{dtype}({{0}}))")
+    return Operation("astype", "f", "f", None, f"widen(narrow_to_{dtype}({{0}}))", dtype)
 
 
 OPERATIONS = {
@@ -47,14 +51,14 @@ OPERATIONS = {
     "subtract": _infix("ff", "f", "subtract", "fsub", "-"),
     "multiply": _infix("ff", "f", "multiply", "fmul", "*"),
     "divide": _infix("ff", "f", "divide", "fdiv", "/"),
-    "negative": Operation("f", "f", "negative", "{r} = fneg {F} {0}", "-{0}"),
+    "negative": Operation("negative", "f", "f", "{r} = fneg {F} {0}", "-{0}"),
     "abs": _unary("abs", "fabs"),
     "sqrt": _unary("sqrt", "sqrt"),
     "maximum": _extremum("maximum", "ogt", ">"),
     "minimum": _extremum("minimum", "olt", "<"),
-    "zeros_like": Operation("f", "f", "zeros_like", "{r} = freeze {F} zeroinitializer", "0"),
+    "zeros_like": Operation("zeros_like", "f", "f", "{r} = freeze {F} zeroinitializer", "0"),
     # The exponent is in (0, 1).
-    "root": Operation("ff", "f", "pow", None, "pow{f}({0}, {1})"),
+    "root": Operation("pow", "ff", "f", None, "pow{f}({0}, {1})"),
     "round_to_float16": _rounding("float16"),
     "round_to_bfloat16": _rounding("bfloat16"),
     "less": _infix("ff", "b", "less", "fcmp olt", "<"),
@@ -66,6 +70,6 @@ OPERATIONS = {
     "logical_and": _infix("bb", "b", "logical_and", "and", "&&"),
     "logical_or": _infix("bb", "b", "logical_or", "or", "||"),
     "where": Operation(
-        "bff", "f", "where", "{r} = select {B} {0}, {F} {1}, {F} {2}", "{0} ? {1} : {2}"
+        "where", "bff", "f", "{r} = select {B} {0}, {F} {1}, {F} {2}", "{0} ? {1} : {2}"
     ),
 }

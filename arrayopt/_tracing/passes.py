@@ -1,63 +1,120 @@
-"""A pass: one sweep over the elements of a model, in the form that every back end reads."""
+"""A pass: one sweep over the elements of some leaves, in the form that every back end reads."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-_KINDS = ("column", "state", "scratch", "vector")
+from .operations import Operation
+
+
+class Place(IntEnum):
+    """Where the numbers of a stream are."""
+
+    VECTOR = 0
+    """One number for each leaf, given at the launch."""
+    STATE = 1
+    SCRATCH = 2
+    CALLER = 3
+    """One of the caller's arrays for each leaf."""
+    ROWS = 4
+    """The same, but holding only the rows that a sparse gradient selects."""
 
 
 class Stream(NamedTuple):
-    """For each leaf, an array from the caller, the state or scratch memory, or one number."""
+    """An array for each leaf, which a pass reads or writes."""
 
+    place: Place
     name: str
-    kind: Literal["column", "state", "scratch", "vector"]
-    written: bool
     dtype: str
     """The real dtype that it is stored in."""
+    is_written: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.place.name.lower()}.{self.name}:{self.dtype}"
+
+
+class Number(NamedTuple):
+    """One of the numbers given at the launch. Each cohort has its own row of them."""
+
+    position: int
+
+    def __str__(self) -> str:
+        return f"numbers[{self.position}]"
 
 
 class Instruction(NamedTuple):
-    """An entry of `OPERATIONS` applied to earlier instructions, or an input.
+    """An operation on earlier instructions, a load from a stream, a number or a constant."""
 
-    The inputs are "load" (`detail` is the stream), "argument" (its position) and "constant".
-    """
-
-    operation: str
+    op: Operation | Stream | Number | float
     operands: tuple[int, ...] = ()
-    detail: Any = None
+
+
+class StreamNames(NamedTuple):
+    """Of a pass's streams after its vectors, in their order."""
+
+    read: list[str]
+    written: list[str]
+    scratch: list[str]
+    columns: list[str]
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """Either sums some values and writes nothing, or stores some and sums nothing."""
+    """It either sums some values and writes nothing, or stores some and sums nothing."""
 
     dtype: str
     """What it computes in."""
     instructions: tuple[Instruction, ...]
-    argument_count: int
     sums: tuple[int, ...] = ()
-    per_array_sums: int = 0
-    """How many of the last sums are taken for each array. A launch gives their square roots."""
+    norm_count: int = 0
+    """How many of the last sums are taken for each leaf. A launch gives their square roots."""
     stores: tuple[tuple[Stream, int], ...] = ()
 
     @cached_property
     def streams(self) -> tuple[Stream, ...]:
-        """In the order of their kinds, and within each, what is read before what is written."""
-        loaded = [step.detail for step in self.instructions if step.operation == "load"]
+        """In the order of their places and, within each, with those that are read first."""
+        loaded = [op for op, _ in self.instructions if isinstance(op, Stream)]
         used = loaded + [stream for stream, _ in self.stores]
-        return tuple(sorted(used, key=lambda stream: (_KINDS.index(stream.kind), stream.written)))
+        return tuple(sorted(used, key=lambda stream: (stream.place, stream.is_written)))
+
+    @cached_property
+    def names(self) -> StreamNames:
+        def at(*places: Place) -> list[Stream]:
+            return [stream for stream in self.streams if stream.place in places]
+
+        return StreamNames(
+            [stream.name for stream in at(Place.STATE) if not stream.is_written],
+            [stream.name for stream in at(Place.STATE) if stream.is_written],
+            [stream.name for stream in at(Place.SCRATCH)],
+            [stream.name for stream in at(Place.CALLER, Place.ROWS)],
+        )
+
+    @cached_property
+    def number_count(self) -> int:
+        return sum(isinstance(op, Number) for op, _ in self.instructions)
+
+    @cached_property
+    def is_final(self) -> bool:
+        """Whether it writes what users can see, and so must wait for the commit."""
+        return any(stream.place is not Place.SCRATCH for stream, _ in self.stores)
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        """Whether it covers only the rows that the gradients select."""
+        return any(stream.place is Place.ROWS for stream in self.streams)
 
     @property
-    def whole_sums(self) -> int:
-        """How many of the first sums are taken over all arrays."""
-        return len(self.sums) - self.per_array_sums
+    def total_count(self) -> int:
+        """How many of the first sums are taken over all the leaves."""
+        return len(self.sums) - self.norm_count
 
-    @property
-    def has_vectors(self) -> bool:
-        return any(stream.kind == "vector" for stream in self.streams)
-
-
-Launch: TypeAlias = Callable[..., tuple[Any, ...]]
-"""Runs a pass on its numbers and then its vectors, and returns its sums."""
+    def __str__(self) -> str:
+        lines = [
+            " ".join([f"v{i} = {op}", *(f"v{j}" for j in operands)])
+            for i, (op, operands) in enumerate(self.instructions)
+        ]
+        lines += [f"sum v{i}" for i in self.sums[: self.total_count]]
+        lines += [f"root of each leaf's sum v{i}" for i in self.sums[self.total_count :]]
+        lines += [f"{stream} <- v{i}" for stream, i in self.stores]
+        return "\n".join(lines)

@@ -1,159 +1,130 @@
-"""A recorded step: a Python function that grows a branch whenever a run first needs one."""
+"""A recorded function as Python, which grows a branch whenever a run first needs one."""
 
-import math
-import threading
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple, TypeAlias
+import itertools
+import struct
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from functools import cached_property
+from types import FunctionType, TracebackType
+from typing import Any, TypeAlias
 
-from .lowering import Exchange
-from .passes import Launch, Pass
-from .trace import Trace, Undecided
+from .._arrays.types import Write
+from .graph import Origin, Scope
+from .lowering import Line, Lowering, Segment
+from .passes import Pass
+from .trace import Layout, Trace, record
 
-Prepared: TypeAlias = tuple[Launch, tuple[float, ...], tuple[Any, ...]]
-"""A step that has passed every check: its writing pass, that pass's arguments, and its results."""
+Sides: TypeAlias = tuple[bool, ...]
+Outcome: TypeAlias = tuple[list[Write], Any]
+"""What a run would write, not yet written, and what the function returned."""
+Run: TypeAlias = Generator[tuple[Scope, Sequence[Any]], Sequence[Any] | None, Outcome]
 
-Run: TypeAlias = Generator[tuple[str, tuple[float, ...]], Sequence[float], Prepared]
-
-
-class Refused(Exception):
-    """A requirement of the step failed, before anything was written."""
-
-
-class NeedsOthers(Exception):
-    """A part of a model that was run apart has reached a sum that spans the other parts."""
+_PARAMETERS = ["block", "calls", "inputs"]
 
 
-class Unexplored(Exception):
-    """The run reached a branch that is not recorded. Call `explore`, and run it again."""
+class Calls(dict[tuple[Any, ...], object]):
+    """The results of users' functions in one step. Cohorts that make the same call share it."""
 
-    def __init__(self, program: "Program", decisions: tuple[bool, ...]) -> None:
-        self.program, self.decisions = program, decisions
-
-    def explore(self) -> None:
-        self.program.explore(self.decisions)
-
-
-class _Segment(NamedTuple):
-    lines: list[str | Exchange]
-    condition: str | None
+    def __missing__(self, key: tuple[Any, ...]) -> object:
+        _, function, *arguments = key
+        self[key] = result = function(*arguments)
+        return result
 
 
 class Program:
-    """Only reads until it returns, so a run can be abandoned or repeated at any point.
+    """It writes only to scratch memory, so a run can be abandoned at any point.
 
-    `alone(runner, *parameters)` runs it for a whole model. For one part of a model there are
-    `apart`, which gives up at the first sum that the parts share, and `together`, a generator to
-    be driven by `run_together`.
+    `alone(block, calls, inputs)` runs it for a model of one block. `among_blocks` is the same
+    code as a generator, which yields the values that the blocks must pool.
     """
 
-    alone: Callable[..., Prepared]
-    apart: Callable[..., Prepared]
-    together: Callable[..., Run]
+    def __init__(self, function: Callable[[Trace], object], layout: Layout, inputs: Sequence[str]):
+        self._function, self._layout = function, layout
+        self._inputs = inputs
+        self._segments: dict[Sides, Segment] = {}
+        self._scope: dict[str, object] = {"Scope": Scope, "resume": self._resume, "cite": _cite}
+        self._names: dict[object, str] = {}
+        self._numbers = itertools.count()
 
-    def __init__(
-        self, record: Callable[[Trace], None], parameters: str, new_trace: Callable[..., Trace]
-    ) -> None:
-        self._record, self._parameters, self._new_trace = record, parameters, new_trace
-        self._segments: dict[tuple[bool, ...], _Segment] = {}
-        self._scope: dict[str, Any] = {"Refused": Refused, "Unexplored": Unexplored, "self": self}
-        self._scope |= {"NeedsOthers": NeedsOthers, "inf": math.inf, "nan": math.nan}
-        self._names: dict[Any, str] = {}
-        self._lock = threading.Lock()
-        self.computes_on_arrays = False
-        """Whether its own lines do array arithmetic, which may warn."""
-        self.explore(())
+    @cached_property
+    def alone(self) -> Callable[..., Outcome]:
+        return self._compile((), _PARAMETERS, False)
 
-    def explore(self, decisions: tuple[bool, ...]) -> None:
-        with self._lock:
-            trace, condition = self._new_trace(decisions, self._name_of), None
-            try:
-                self._record(trace)
-            except Undecided as stop:
-                condition = stop.condition
-            self._segments[decisions] = _Segment(trace.lines.written, condition)
-            self.computes_on_arrays |= any(
-                call in line
-                for line in trace.lines.written
-                for call in ("runner.call", "runner.on_")
-            )
-            for variant in ("alone", "apart", "together"):
-                setattr(self, variant, self._compile_on_first_call(variant))
+    @cached_property
+    def among_blocks(self) -> Callable[..., Run]:
+        return self._compile((), _PARAMETERS, True)
 
-    def source(self, variant: str = "alone") -> str:
-        body = self._lines((), variant)
-        if variant == "together":
-            body.append("yield  # never reached; makes a step with no exchange a generator too")
-        return "\n    ".join([f"def {variant}(runner, {self._parameters}):", *body])
+    def source(self) -> str:
+        lines = (line.text for line in self._lines((), False))
+        return "\n    ".join([f"def run({', '.join(_PARAMETERS)}):", *lines])
 
-    def name_in_source(self, step: Pass) -> str:
-        return self._names[step]
-
-    def _compile_on_first_call(self, variant: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            with self._lock:
-                exec(compile(self.source(variant), "<recorded step>", "exec"), self._scope)
-                function = self._scope[variant]
-                setattr(self, variant, function)
-            return function(*arguments)
-
-        return call
-
-    def _name_of(self, thing: Any) -> str:
+    def name_of(self, thing: object) -> str:
         # Each recording repeats the path so far. Sharing names keeps that from adding passes.
-        key = thing
-        if isinstance(thing, Pass):
-            key = tuple(getattr(thing, field.name) for field in fields(thing))
+        key = str(thing) if isinstance(thing, Pass) else id(thing)
         if key not in self._names:
-            label = getattr(thing, "__name__", "pass").strip("<>")
-            self._names[key] = self._names[thing] = name = f"{label}_{len(self._scope)}"
+            label = getattr(thing, "__name__", type(thing).__name__.lower())
+            name = f"{label if label.isidentifier() else 'function'}_{next(self._numbers)}"
             self._scope[name] = thing
+            self._names.setdefault(key, name)
         return self._names[key]
 
-    def _lines(self, decisions: tuple[bool, ...], variant: str) -> list[str]:
-        if decisions not in self._segments:
-            return [f"raise Unexplored(self, {decisions})"]
-        recorded, condition = self._segments[decisions]
-        lines = [_spell(line, variant) for line in recorded]
-        if condition is None:
-            return lines
-        inner, outer = (self._lines((*decisions, taken), variant) for taken in (True, False))
-        if len(inner) > len(outer):  # Python limits how deep blocks nest
-            inner, outer, condition = outer, inner, f"not {condition}"
-        return [*lines, f"if {condition}:", *(f"    {line}" for line in inner), *outer]
+    def _resume(self, sides: Sides, variables: dict[str, object], among_blocks: bool) -> object:
+        """Record the branch that a run has reached, and go on from there with its variables."""
+        if sides not in self._segments:
+            graph = record(self._function, self._layout, sides)
+            self._segments[sides] = Lowering(self._layout, self.name_of).last_segment(graph)
+        for outdated in ("alone", "among_blocks"):
+            vars(self).pop(outdated, None)
+        return self._compile(sides, list(variables), among_blocks)(**variables)
+
+    def _compile(self, sides: Sides, parameters: list[str], among_blocks: bool) -> FunctionType:
+        body = list(self._lines(sides, among_blocks))
+        text = [
+            f"def run({', '.join(parameters)}):",
+            "  try:",
+            *(f"    {line.text}" for line in body),
+            "  except Exception as error:",
+            "    cite(error, origins)",
+            "    raise",
+            "  yield" * among_blocks,  # never reached, but it makes any program a generator
+        ]
+        origins = {number: line.origin for number, line in enumerate(body, 3) if line.origin}
+        scope: dict[str, Any] = self._scope | {"origins": origins}
+        exec(compile("\n".join(text), "<recorded step>", "exec"), scope)
+        function: FunctionType = scope["run"]
+        return function
+
+    def _lines(self, sides: Sides, among_blocks: bool) -> Iterator[Line]:
+        if not sides:
+            yield Line(f"({', '.join(self._inputs)},) = inputs")
+            yield Line("launch, members, cohorts = block.launchers, block.members, block.cohorts")
+        if sides not in self._segments:
+            call = f"resume({sides}, locals(), {among_blocks})"
+            yield Line(f"return (yield from {call})" if among_blocks else f"return {call}")
+            return
+        lines, condition = self._segments[sides]
+        for line in lines:
+            if text := (among_blocks and line.among_blocks) or line.text:
+                yield Line(text, line.origin)
+        if condition is not None:
+            inner, outer = (list(self._lines((*sides, s), among_blocks)) for s in (True, False))
+            test = condition.text
+            if len(inner) > len(outer):  # Python limits how deep blocks nest
+                inner, outer, test = outer, inner, f"not ({test})"
+            yield Line(f"if {test}:", condition.origin)
+            yield from (Line(f"    {line.text}", line.origin) for line in inner)
+            yield from outer
 
 
-def _spell(line: str | Exchange, variant: str) -> str:
-    if isinstance(line, str):
-        return line
-    if variant == "alone":
-        return f"{line.targets} = {line.values}"
-    if variant == "apart":
-        return "raise NeedsOthers"
-    return f"{line.targets} = yield {line.scope!r}, {line.values}"
-
-
-def run_together(runs: Sequence[Run], tuners: Sequence[str], ranks: Any = None) -> list[Prepared]:
-    """Advance the parts of a model side by side. This is the one place where their sums meet.
-
-    A "norm" spans all the parts, and "totals" those with the same tuner. With `ranks`, both also
-    span the processes that hold the rest of each array.
-    """
-    prepared: dict[int, Prepared] = {}
-    answers: dict[int, Any] = dict.fromkeys(range(len(runs)))
-    while answers:
-        waiting: dict[str | None, dict[int, tuple[float, ...]]] = {}
-        for i, answer in answers.items():
-            try:
-                scope, values = runs[i].send(answer)
-                waiting.setdefault(None if scope == "norm" else tuners[i], {})[i] = values
-            except StopIteration as end:
-                prepared[i] = end.value
-        answers = {}
-        for tuner, parts in waiting.items():
-            columns = zip(*parts.values(), strict=True)
-            pooled = [math.hypot(*c) if tuner is None else sum(c) for c in columns]
-            if ranks:
-                pooled = (ranks.norms if tuner is None else ranks.add)(pooled).tolist()
-            answers |= dict.fromkeys(parts, pooled)
-    return [prepared[i] for i in range(len(runs))]
+def _cite(error: Exception, origins: Mapping[int, Origin]) -> None:
+    """Add to an error's traceback the source line that the failing line was recorded from."""
+    entry = error.__traceback__
+    if entry and (origin := origins.get(entry.tb_lineno)):
+        code = (lambda: (yield)).__code__.replace(
+            co_filename=origin.file, co_name=origin.function, co_firstlineno=origin.line
+        )
+        frame = FunctionType(code, {})().gi_frame
+        entry.tb_next = TracebackType(entry.tb_next, frame, -1, origin.line)
+    elif isinstance(error, struct.error):
+        raise TypeError(
+            "the rule combines an array with a value that is not a real number"
+        ) from None

@@ -1,66 +1,81 @@
 """The objects that a step is run on while it is recorded."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from .._policy.math import StandIn
+from .._arrays.types import Traced
+from .graph import Function, Node
 from .operations import OPERATIONS
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+_ESCAPE = "move that part into a function marked @array_function, which runs on the real arrays"
+SPELLINGS: dict[Function, str] = {operator.getitem: "{}[{}]", operator.neg: "-{}"}
+"""Of Python's operators. `Scalar` adds those that it records."""
 
 
 def cannot_fuse(what: str, way_out: str) -> NoReturn:
     raise TypeError(f"{what} cannot be used in an update rule; {way_out}")
 
 
-class Value(StandIn):
-    """A node of a trace."""
+class StandIn:
+    """A node of a trace. Its own names are private, as any other may be a named tuple's field."""
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+    def __init__(self, trace: "Trace", node: Node) -> None:
+        self._trace, self._node = trace, node
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Traced:
         """Reached through NumPy's scalars, and through NumPy's functions in place of xp's."""
         plain = [value.item() if isinstance(value, np.generic) else value for value in inputs]
         if method != "__call__" or options:
             cannot_fuse(f"np.{ufunc.__name__}.{method} with these arguments", _ESCAPE)
         if any(isinstance(value, Element) for value in plain):
             name = {"absolute": "abs", "power": "pow"}.get(ufunc.__name__, ufunc.__name__)
-            return getattr(RecordingNamespace(self.trace), name)(*plain)
-        return self.trace.python("float({0})", self.trace.call(ufunc, *plain))
-
-    def __init__(self, trace: Any, node: int) -> None:
-        self.trace, self.node = trace, node
+            return getattr(RecordingNamespace(self._trace), name)(*plain)
+        return self._trace.pure(float, self._trace.pure(ufunc, *plain))
 
 
-def _python(template: str) -> Callable[..., Any]:
-    def method(self: "Scalar", *others: Any) -> Any:
+def _pure(function: Function, reflected: bool = False) -> Callable[..., Traced]:
+    def method(self: "Scalar", *others: object) -> Traced:
         if any(isinstance(other, Element) for other in others):
             return NotImplemented
-        return self.trace.python(template, self, *others)
+        return self._trace.pure(function, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
-class Scalar(Value):
-    """A value of the whole model. Arithmetic is recorded as Python, and `if` as a branch."""
+def _infix(function: Function, symbol: str) -> tuple[Callable[..., Traced], Callable[..., Traced]]:
+    SPELLINGS[function] = f"{{}} {symbol} {{}}"
+    return _pure(function), _pure(function, reflected=True)
 
-    __add__, __radd__ = _python("{0} + {1}"), _python("{1} + {0}")
-    __sub__, __rsub__ = _python("{0} - {1}"), _python("{1} - {0}")
-    __mul__, __rmul__ = _python("{0} * {1}"), _python("{1} * {0}")
-    __truediv__, __rtruediv__ = _python("{0} / {1}"), _python("{1} / {0}")
-    __pow__, __rpow__ = _python("{0} ** {1}"), _python("{1} ** {0}")
-    __mod__, __floordiv__ = _python("{0} % {1}"), _python("{0} // {1}")
-    __neg__, __abs__ = _python("-{0}"), _python("abs({0})")
-    __lt__, __le__ = _python("{0} < {1}"), _python("{0} <= {1}")
-    __gt__, __ge__ = _python("{0} > {1}"), _python("{0} >= {1}")
-    __eq__, __ne__ = _python("{0} == {1}"), _python("{0} != {1}")
+
+class Scalar(StandIn):
+    """A plain Python value. Arithmetic is recorded as Python, and `if` as a branch."""
+
+    __add__, __radd__ = _infix(operator.add, "+")
+    __sub__, __rsub__ = _infix(operator.sub, "-")
+    __mul__, __rmul__ = _infix(operator.mul, "*")
+    __truediv__, __rtruediv__ = _infix(operator.truediv, "/")
+    __floordiv__, __rfloordiv__ = _infix(operator.floordiv, "//")
+    __mod__, __rmod__ = _infix(operator.mod, "%")
+    __pow__, __rpow__ = _infix(operator.pow, "**")
+    __lt__, __gt__ = _infix(operator.lt, "<")
+    __le__, __ge__ = _infix(operator.le, "<=")
+    __eq__, __ne__ = _infix(operator.eq, "==")[0], _infix(operator.ne, "!=")[0]
+    __neg__, __abs__ = _pure(operator.neg), _pure(abs)
 
     def __bool__(self) -> bool:
-        return bool(self.trace.branch(self))
+        return self._trace.branch(self)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Traced:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self.trace.python(f"{{0}}.{name}", self)
+        return self._trace.pure(getattr, self, name)
 
     def __float__(self) -> NoReturn:
         cannot_fuse(
@@ -71,26 +86,23 @@ class Scalar(Value):
     __index__ = __float__
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Element", *others: Any) -> Any:
-        return self.trace.apply(name, *((*others, self) if reflected else (self, *others)))
+def _operator(name: str, reflected: bool = False) -> Callable[..., Traced]:
+    def method(self: "Element", *others: Traced) -> Traced:
+        return self._trace.apply(name, *((*others, self) if reflected else (self, *others)))
 
     return method
-
-
-_ESCAPE = "move that part into a function marked @array_function, which runs on the real arrays"
 
 
 def _unfused(what: str) -> Callable[..., NoReturn]:
     return lambda *_, **__: cannot_fuse(what, _ESCAPE)
 
 
-class Summary(Value):
+class Summary(StandIn):
     """A real array for each leaf, of any shape. It can only be passed to an array function."""
 
 
-class Element(Value):
-    """One element of every array of the model, or one number for each array."""
+class Element(StandIn):
+    """One element of every array of a block, or one number for each array."""
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -102,8 +114,8 @@ class Element(Value):
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __and__, __or__ = _operator("logical_and"), _operator("logical_or")
 
-    def __invert__(self) -> Any:
-        return self.trace.apply("equal", self.trace.apply("where", self, 1, 0), 0)
+    def __invert__(self) -> Traced:
+        return self._trace.apply("equal", self._trace.apply("where", self, 1, 0), 0)
 
     def __pos__(self) -> "Element":
         return self
@@ -121,23 +133,23 @@ class Element(Value):
     __float__ = __index__ = _unfused("float() or a math function of an array")
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(str(self.trace.dtype))
+    def dtype(self) -> np.dtype[np.floating]:
+        return np.dtype(self._trace.layout.shown_dtype)
 
     def __array_namespace__(self, api_version: str | None = None) -> "RecordingNamespace":
-        return RecordingNamespace(self.trace)
+        return RecordingNamespace(self._trace)
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Traced) -> Traced:
         if isinstance(exponent, Element):
             cannot_fuse("an array as an exponent", _ESCAPE)
         # Square roots are much faster than a general power.
         for roots in (2, 1, 3):
             if exponent == 0.5**roots:
-                return functools.reduce(lambda a, _: a.trace.apply("sqrt", a), range(roots), self)
+                return functools.reduce(lambda a, _: a._trace.apply("sqrt", a), range(roots), self)
         if 0 < exponent < 1:
-            return self.trace.apply("root", self, exponent)
+            return self._trace.apply("root", self, exponent)
         if exponent == 0:
-            return self.trace.apply("zeros_like", self) + 1
+            return self._trace.apply("zeros_like", self) + 1
         if exponent < 0:
             return 1 / self**-exponent
         if exponent <= 8:
@@ -154,38 +166,38 @@ class RecordingNamespace:
     __name__ = "arrayopt.recording"
     finfo, inf, pi, e = np.finfo, np.inf, np.pi, np.e
 
-    def __init__(self, trace: Any) -> None:
+    def __init__(self, trace: "Trace") -> None:
         self._trace = trace
 
     def asarray(self, element: Element, *, copy: bool | None = None) -> Element:
         return element  # recorded values never change, so a copy is the value itself
 
-    def square(self, x: Any) -> Any:
+    def square(self, x: Traced) -> Traced:
         return x * x
 
-    def reciprocal(self, x: Any) -> Any:
+    def reciprocal(self, x: Traced) -> Traced:
         return 1 / x
 
-    def pow(self, x: Any, exponent: Any) -> Any:
+    def pow(self, x: Traced, exponent: Traced) -> Traced:
         return x**exponent
 
-    def logical_not(self, x: Any) -> Any:
+    def logical_not(self, x: Traced) -> Traced:
         return ~x
 
-    def full_like(self, x: Any, fill_value: Any) -> Any:
+    def full_like(self, x: Traced, fill_value: Traced) -> Traced:
         return self.zeros_like(x) + fill_value
 
-    def ones_like(self, x: Any) -> Any:
+    def ones_like(self, x: Traced) -> Traced:
         return self.full_like(x, 1)
 
-    def sign(self, x: Any) -> Any:
+    def sign(self, x: Traced) -> Traced:
         return self.where(x > 0, 1, self.where(x < 0, -1, x))
 
-    def clip(self, x: Any, min: Any = None, max: Any = None) -> Any:
+    def clip(self, x: Traced, min: Traced = None, max: Traced = None) -> Traced:
         x = x if min is None else self.maximum(x, min)
         return x if max is None else self.minimum(x, max)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Callable[..., Traced]:
         if name.startswith("_"):
             raise AttributeError(name)
         if name in ("sum", "mean", "linalg"):

@@ -1,214 +1,277 @@
-"""Records one path through a step as a graph, and has its lines written as they are needed."""
+"""Records one path through a function of arrays, by running it on stand-ins."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import NamedTuple
 
-from .._arrays.dtypes import precision
-from .._policy.math import Extent
-from .graph import ELEMENT, PER_ARRAY, SCALAR, SUMMARY, Graph
-from .lowering import Lines, tuple_of
+import numpy as np
+
+from .._arrays.fields import ELEMENTWISE, Extent, StateField
+from .._arrays.types import Traced
+from . import graph as ops
+from .graph import Condition, Function, Graph, Level, Node, Origin, Scope
 from .operations import OPERATIONS
-from .passes import Stream
-from .standins import Element, Scalar, Summary, Value, cannot_fuse
+from .passes import Place, Stream
+from .standins import Element, Scalar, StandIn, Summary, cannot_fuse
+
+ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
-class Undecided(BaseException):
+class Layout(NamedTuple):
+    """What a function is recorded for."""
+
+    columns: tuple[Stream, ...]
+    """The caller's arrays. The first is the parameter."""
+    dtype: str
+    """What the passes compute in."""
+    shown_dtype: str
+    """What the function is told, so that the blocks of one model reach the same conclusions."""
+    has_several_cohorts: bool = False
+
+
+class Diverged(Exception):
+    """The cohorts of a block take different sides of a branch. Its argument is each one's side."""
+
+
+class _Undecided(BaseException):
     """Stops a recording at a branch that has not been taken yet. A rule must not catch it."""
 
-    def __init__(self, condition: str) -> None:
-        self.condition = condition
+
+def record(function: Callable[["Trace"], object], layout: Layout, sides: Sequence[bool]) -> Graph:
+    """Take these sides of the branches, and stop at any further one."""
+    trace = Trace(layout, sides)
+    token = ACTIVE.set(trace)
+    try:
+        trace.graph.result = trace.node_of(function(trace))
+    except _Undecided:
+        pass
+    finally:
+        ACTIVE.reset(token)
+    return trace.graph
 
 
-class NeedsWholeArrays(BaseException):
-    """A step recorded for a few rows has asked for a sum, or for the real arrays."""
+def make_tuple(*items: object) -> tuple[object, ...]:
+    return items
+
+
+def make_dict(key: object, value: object) -> dict[object, object]:
+    return {key: value}
+
+
+def common_side(conditions: list[object]) -> bool:
+    if not any(conditions) or all(conditions):
+        return bool(conditions[0])
+    raise Diverged(list(map(bool, conditions)))
 
 
 class Trace:
-    """Follows `decisions` at each branch, and keeps the lines that come after the last one."""
+    """The function is written for one leaf. Its stand-ins stand for every leaf of a block."""
 
-    def __init__(
-        self,
-        columns: Mapping[str, str],
-        shown_dtype: str,
-        decisions: tuple[bool, ...],
-        name_of: Callable[[Any], str],
-    ) -> None:
-        self.dtype = shown_dtype
-        self.norm_overflow: str | None = None
-        """If set, the reason for refusing a step in which the norm of an array overflows."""
-        self.sparse_rule: Any = None
-        """Set, to whatever names the rule, when the step is for a few rows only."""
-        self._columns, self._precision = columns, precision(columns["x"])
-        self._decisions, self._name_of = iter(decisions), name_of
-        self._decided: dict[int, bool] = {}
-        self.graph = Graph()
-        self.lines = Lines(self.graph, self._precision, name_of)
+    def __init__(self, layout: Layout, sides: Sequence[bool]) -> None:
+        self.layout, self.graph = layout, Graph()
+        self.columns = {stream.name: stream for stream in layout.columns}
+        self.norm_overflow: Exception | None = None
+        """If set, the refusal for a leaf whose norm overflows."""
+        self._sides, self._taken = iter(sides), dict[Node, bool]()
+        self._effects: list[Node] = []
+        self._scratch_count = 0
+
+    def node_of(self, value: object) -> Node:
+        if isinstance(value, StandIn):
+            return value._node
+        if isinstance(value, tuple):
+            make = type(value) if hasattr(value, "_fields") else make_tuple
+            return self._scalar(ops.Pure(make), value)._node
+        if isinstance(value, list | dict):
+            cannot_fuse(f"a {type(value).__name__} as a value", "use a tuple")
+        value = value.item() if isinstance(value, np.generic) else value
+        return self.graph.add(ops.Constant(value), Level.BLOCK)
 
     # Inputs.
 
-    def load(self, name: str) -> Element:
-        return self._load(Stream(name, "column", False, self._columns[name]))
+    def input(self, name: str) -> Traced:
+        return Scalar(self, self.graph.add(ops.Input(name), Level.BLOCK))
 
-    def load_state(self, name: str, extent: Extent = Extent.ELEMENTS) -> Value:
-        if extent is Extent.ELEMENTS:
-            return self._load(Stream(name, "state", False, self._precision))
-        if extent is Extent.ONE:
-            return Element(self, self._line(PER_ARRAY, f"runner.read_vector({name!r})"))
-        return Summary(self, self._line(SUMMARY, f"runner.read_summaries({name!r})"))
+    def cohort(self) -> Traced:
+        """Whichever entry of the input "cohorts" a leaf belongs to."""
+        if not self.layout.has_several_cohorts:
+            return self.item(self.input("cohorts"), 0)
+        return Scalar(self, self.graph.add(ops.Input("cohort"), Level.COHORT))
 
-    def _load(self, stream: Stream, *after: int) -> Element:
-        return Element(self, self.graph.add("load", ELEMENT, after, stream))
+    def load(self, column: str) -> Traced:
+        return Element(self, self.graph.add(self.columns[column], Level.ELEMENT))
 
-    # Values of the whole model.
+    def load_state(self, name: str, field: StateField = ELEMENTWISE) -> Traced:
+        if field.extent is Extent.ELEMENTS:
+            stream = Stream(Place.STATE, name, self.layout.dtype)
+            return Element(self, self.graph.add(stream, Level.ELEMENT))
+        kind, level = _OTHER_STATE[field.extent]
+        return kind(self, self.graph.add(ops.Read(name, field.extent), level))
 
-    def python(self, template: str, *operands: Any) -> Scalar:
-        if any(isinstance(operand, Element | Summary) for operand in operands):
+    # Plain values.
+
+    def pure(self, function: Function, *operands: object) -> Traced:
+        return self._scalar(ops.Pure(function), operands)
+
+    def item(self, container: object, key: object) -> Traced:
+        return self.pure(operator.getitem, container, key)
+
+    def call(self, function: Function, *arguments: object) -> Traced:
+        result = self._scalar(ops.Call(function, len(self._effects)), arguments, self._last_effect)
+        self._effects.append(self.node_of(self.gather(result) if self.varies(result) else result))
+        return result
+
+    def gather(self, value: object) -> Traced:
+        return Scalar(self, self.graph.add(ops.Gather(), Level.BLOCK, self.node_of(value)))
+
+    def by_key(self, key: object, value: object) -> Traced:
+        """A dict with an entry for each cohort."""
+        if self.varies(key) or self.varies(value):
+            return self.pure(dict, self.gather((key, value)))
+        return self.pure(make_dict, key, value)
+
+    def _scalar(self, op: ops.Op, values: Iterable[object], after: Node | None = None) -> Scalar:
+        operands = list(map(self.node_of, values))
+        level = max((node.level for node in operands), default=Level.BLOCK)
+        if level > Level.COHORT:
             cannot_fuse("an array where a number is needed", "reduce it with totals first")
-        return Scalar(self, self._line(SCALAR, template, *operands))
+        node = self.graph.add(op, level, *operands, after=after)
+        node.origin = node.origin or _origin()
+        return Scalar(self, node)
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Scalar:
-        return self.python(f"{self._name_of(function)}({_slots(arguments)})", *arguments)
+    @property
+    def _last_effect(self) -> Node | None:
+        """Calls and pools keep their order, which every block and every process must share."""
+        return self._effects[-1] if self._effects else None
 
-    def _line(self, level: int, template: str, *operands: Any) -> int:
-        return self.graph.add("python", level, map(self.graph.node_of, operands), template)
+    # Sums.
 
-    def local_sum(self, element: Element) -> Scalar:
-        """Sum over the arrays that run this program together, which may be part of the model."""
-        return Scalar(self, self.graph.add("sum", SCALAR, [self._spread(element)]))
+    def sum(self, element: Element) -> Traced:
+        """Over this block alone."""
+        return Scalar(self, self.graph.add(ops.Sum(), Level.BLOCK, self._spread(element)))
 
-    def exchange(self, scope: str, values: Iterable[Scalar]) -> tuple[Scalar, ...]:
-        """Pool values with the other parts of the model."""
-        nodes = [value.node for value in values]
-        pooled = self.graph.add("exchange", SCALAR, nodes, scope)
-        return tuple(
-            Scalar(self, self.graph.add("part", SCALAR, [pooled], i)) for i in range(len(nodes))
-        )
+    def pool(self, scope: Scope, *values: Scalar) -> tuple[Traced, ...]:
+        op, nodes = ops.Pool(scope, len(self._effects)), map(self.node_of, values)
+        self._effects.append(self.graph.add(op, Level.BLOCK, *nodes, after=self._last_effect))
+        return tuple(self.item(Scalar(self, self._effects[-1]), i) for i in range(len(values)))
 
-    def totals(self, elements: Iterable[Element]) -> tuple[Scalar, ...]:
-        self._need_whole_arrays()
-        return self.exchange("totals", map(self.local_sum, elements))
+    def totals(self, *elements: Element) -> tuple[Traced, ...]:
+        if any(self.node_of(each).level is not Level.ELEMENT for each in elements):
+            cannot_fuse("totals of a norm or a number", "give it a value for each element")
+        return self.pool(Scope.TUNER, *map(self.sum, elements))
 
-    # Values of elements, and of single arrays.
+    def norm(self, element: Element, is_mean: bool = False) -> Traced:
+        if element._node.level is not Level.ELEMENT:
+            return self.apply("abs", element)
+        squares = element * element
+        if self.norm_overflow:
+            self.require(self.sum(squares) < np.inf, self.norm_overflow)
+        norm = Element(self, self.graph.add(ops.Sum(), Level.LEAF, squares._node))
+        if not is_mean:
+            return norm
+        root_of_size = Element(self, self.graph.add(ops.RootOfSize(), Level.LEAF))
+        return norm / self.apply("maximum", root_of_size, 1)
 
-    def apply(self, name: str, *operands: Any) -> Element:
-        graph, operation = self.graph, OPERATIONS[name]
-        nodes = list(map(graph.node_of, operands))
-        level = max(graph[i].level for i in nodes)
-        kinds = "".join("b" if i in graph.booleans else "f" for i in nodes)
-        if kinds != operation.operands or level not in (ELEMENT, PER_ARRAY):
+    # Elements, and real arrays.
+
+    def apply(self, name: str, *operands: object) -> Traced:
+        operation, nodes = OPERATIONS[name], list(map(self.node_of, operands))
+        for op in (node.op for node in nodes):
+            if isinstance(op, ops.Constant) and not isinstance(op.value, float | int):
+                what = f"a {type(op.value).__name__} from outside"
+                cannot_fuse(what, "pass numbers as hyperparameters")
+        level = max(node.level for node in nodes)
+        kinds = "".join("b" if node.is_boolean else "f" for node in nodes)
+        if kinds != operation.operands or level not in (Level.LEAF, Level.ELEMENT):
             cannot_fuse(
                 f"{name} with these operands",
                 "give it at least one array, and turn booleans into numbers with xp.where",
             )
-        node = graph.add(name, level, nodes)
-        if operation.result == "b":
-            graph.booleans.add(node)
-        return Element(self, node)
+        return Element(self, self.graph.add(operation, level, *nodes))
 
-    def _spread(self, value: Any) -> int:
+    def _spread(self, value: object) -> Node:
         """The node of a value, given to every element if it is not theirs already."""
-        node = self.graph.node_of(value)
-        if node in self.graph.booleans:
+        if (node := self.node_of(value)).is_boolean:
             cannot_fuse("a boolean array as a result", "turn it into numbers with xp.where")
-        if self.graph[node].level == ELEMENT:
+        if node.level is Level.ELEMENT:
             return node
-        return self.apply("add", self.apply("zeros_like", self.load("x")), value).node
-
-    def _need_whole_arrays(self) -> None:
-        if self.sparse_rule:
-            raise NeedsWholeArrays(self.sparse_rule)
-
-    def norm(self, element: Element) -> Element:
-        self._need_whole_arrays()
-        squares = Element(self, self._spread(element * element))
-        if self.norm_overflow:
-            self.require(self.local_sum(squares) < math.inf, self.norm_overflow)
-        return Element(self, self.graph.add("sum", PER_ARRAY, [squares.node]))
-
-    def root_of_size(self) -> Element:
-        return Element(self, self._line(PER_ARRAY, "runner.roots_of_sizes"))
+        zeros = self.apply("zeros_like", self.load(self.layout.columns[0].name))
+        return self.node_of(zeros + value)
 
     def call_on_arrays(
-        self, function: Callable[..., Any], results: Sequence[Extent], arguments: Sequence[Any]
-    ) -> list[Value]:
-        """Run a function on the real arrays, which pass through scratch memory."""
-        self._need_whole_arrays()
-        graph = self.graph
-        nodes = [
-            graph.add("spill", SUMMARY, [self._spread(a)])
-            if isinstance(a, Element)
-            else graph.node_of(a)
-            for a in arguments
-        ]
-        call = f"runner.call({self._name_of(function)}, {len(results)}, {_slots(nodes)})"
-        called = graph.add("python", SUMMARY, nodes, call)
-        values: list[Value] = []
-        for i, extent in enumerate(results):
-            if extent is Extent.ELEMENTS:
-                stream = Stream(f"result{called}_{i}", "scratch", False, self._precision)
-                filled = f"runner.fill({stream.name!r}, {{0}}[{i}])"
-                values.append(self._load(stream, graph.add("python", SUMMARY, [called], filled)))
+        self, function: Function, results: Sequence[StateField], arguments: Sequence[object]
+    ) -> list[Traced]:
+        """Run a function on each leaf's real arrays, which pass through scratch memory."""
+        add, nodes = self.graph.add, list(map(self.node_of, arguments))
+        for i, node in enumerate(nodes):
+            if node.level is Level.ELEMENT:
+                stream = self._scratch()._replace(is_written=True)
+                nodes[i] = add(ops.Spill(stream), Level.ARRAYS, self._spread(arguments[i]))
+        op = ops.Call(function, len(self._effects), len(results))
+        self._effects.append(call := add(op, Level.ARRAYS, *nodes, after=self._last_effect))
+        call.origin, values = _origin(), list[Traced]()
+        for i, result in enumerate(results):
+            node = add(ops.Pure(operator.getitem), Level.ARRAYS, call, self.node_of(i))
+            if result.extent is Extent.ELEMENTS:
+                filled = add(ops.Fill(stream := self._scratch()), Level.ARRAYS, node)
+                values.append(Element(self, add(stream, Level.ELEMENT, after=filled)))
             else:
-                values.append(Summary(self, graph.add("python", SUMMARY, [called], f"{{0}}[{i}]")))
+                values.append(Summary(self, node))
         return values
+
+    def _scratch(self) -> Stream:
+        self._scratch_count += 1
+        return Stream(Place.SCRATCH, str(self._scratch_count), self.layout.dtype)
 
     # Control.
 
-    def require(self, condition: Scalar, reason: str) -> None:
-        """Refuse the step unless `condition` holds. It is tested as soon as its sums exist."""
-        self.lines.require(condition.node, reason)
+    def varies(self, value: object) -> bool:
+        return self.node_of(value).level is Level.COHORT
+
+    def _for_all_cohorts(self, combine: Function, value: object) -> Node:
+        return self.node_of(self.pure(combine, self.gather(value)) if self.varies(value) else value)
+
+    def require(self, condition: object, refusal: Exception) -> None:
+        """Raise a copy of `refusal` unless `condition` holds, as soon as its sums exist."""
+        node = self._for_all_cohorts(all, condition)
+        self.graph.conditions.append(Condition(node, len(self.graph.nodes), refusal))
+
+    def holds_for(self, combine: Function, condition: object) -> bool:
+        """A branch on `any` or `all` of the cohorts, which keeps them together."""
+        return self.branch(Scalar(self, self._for_all_cohorts(combine, condition)))
 
     def branch(self, condition: Scalar) -> bool:
-        if condition.node not in self._decided:
-            name = self.lines.evaluate(condition.node)
-            decision = next(self._decisions, None)
-            if decision is None:
-                raise Undecided(name)
-            self._decided[condition.node] = decision
-            self.lines.written = []
-        return self._decided[condition.node]
+        if (node := self._for_all_cohorts(common_side, condition)) not in self._taken:
+            self.graph.conditions.append(Condition(node, len(self.graph.nodes)))
+            if (side := next(self._sides, None)) is None:
+                raise _Undecided
+            self._taken[node] = side
+        return self._taken[node]
 
-    def is_tuned(self, value: Any) -> bool:
-        """Whether a rule has worked a value out from its `totals`."""
-        ancestors = self.graph.ancestors([self.graph.node_of(value)])
-        return any(self.graph[i].detail == "totals" for i in ancestors)
+    # Outputs.
 
-    def tuned_scalars(self, values: Iterable[Any]) -> list[Scalar]:
-        """Those tuned numbers that a pass over these values would be given."""
-        inputs = self.graph.inputs(map(self.graph.node_of, values), SCALAR)
-        return [number for i in inputs if self.is_tuned(number := Scalar(self, i))]
+    def store(self, column: str, value: object) -> None:
+        self.graph.stores[self.columns[column]] = self._spread(value)
 
-    def finish(
-        self,
-        columns: Mapping[str, Any],
-        state: Mapping[str, Any],
-        extents: Mapping[str, Extent],
-        results: Iterable[Any],
-    ) -> None:
-        """End with a line that returns the writing pass, not yet run, and `results`."""
-        stores, others = {}, {}
-        for name, value in state.items():
-            extent, node = extents.get(name, Extent.ELEMENTS), self.graph.node_of(value)
-            if extent is Extent.ELEMENTS:
-                stores[Stream(name, "state", True, self._precision)] = self._spread(value)
-            elif self.graph[node].level == (PER_ARRAY if extent is Extent.ONE else SUMMARY):
-                others[name] = node
-            else:
-                source = "norm" if extent is Extent.ONE else "an @array_function"
-                cannot_fuse(f"this value for the state's {name!r}", f"it must come from {source}")
-        for name, value in columns.items():
-            stores[Stream(name, "column", True, self._columns[name])] = self._spread(value)
-
-        lines = self.lines
-        lines.run_all_sums()
-        write, arguments = lines.launcher([], stores)
-        if others:
-            entries = ", ".join(f"{name!r}: {lines.evaluate(i)}" for name, i in others.items())
-            write = f"runner.also_storing({write}, {{{entries}}})"
-        values = tuple_of(lines.evaluate(self.graph.node_of(result)) for result in results)
-        lines.written.append(f"return {write}, {tuple_of(arguments)}, {values}")
+    def store_state(self, name: str, value: object, field: StateField = ELEMENTWISE) -> None:
+        if field.extent is Extent.ELEMENTS:
+            stream = Stream(Place.STATE, name, self.layout.dtype, is_written=True)
+            self.graph.stores[stream] = self._spread(value)
+        elif (node := self.node_of(value)).level is _OTHER_STATE[field.extent][1]:
+            self.graph.other_stores[ops.Read(name, field.extent)] = node
+        else:
+            source = "norm" if field.extent is Extent.ONE else "an @array_function"
+            cannot_fuse(f"this value for the state's {name!r}", f"it must come from {source}")
 
 
-def _slots(operands: Sequence[Any]) -> str:
-    return ", ".join(f"{{{i}}}" for i in range(len(operands)))
+_OTHER_STATE = {Extent.ONE: (Element, Level.LEAF), Extent.ANY: (Summary, Level.ARRAYS)}
+
+
+def _origin() -> Origin:
+    """The line of the recorded function that is running."""
+    frame, ours = sys._getframe(), ("arrayopt._tracing.", "arrayopt._policy.math")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
+        frame = frame.f_back
+    return Origin(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)

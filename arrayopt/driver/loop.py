@@ -14,15 +14,13 @@ from .._optimizer import Optimizer
 from .._policy.policy import Policy
 from .._policy.ranges import NOT_NEGATIVE, Integers
 from .._policy.settings import settings_of
-from .._step.modes import STEP, UPDATE
-from .._step.step import take_step
+from .._step.stationarity import Stationarity
 from ..rules import Adam
 from .batches import Minibatches
 from .callbacks import ProgressBar
 from .interrupts import Interrupts
 from .objective import Evaluate, copy_of, is_finite, is_writable, objective, starting_point
 from .result import Result, Run, Status
-from .stationarity import Stationarity
 
 DEFAULT_MAXITER = 10_000
 SNAPSHOT_STEPS = 100
@@ -62,7 +60,7 @@ def minimize(
         raise TypeError(f"optimizer= resumes an Optimizer; pass {optimizer!r} as the policy")
     elif policy is not None and policy != optimizer.policy:
         raise ValueError("the optimizer has a policy of its own; pass only one of the two")
-    if optimizer._ranks:
+    if optimizer._parallel:
         raise ValueError("minimize cannot drive a parallel optimizer, as one rank may stop alone")
     if maxiter is not None:
         maxiter = Integers(0 if batches is None else 1).read("maxiter", maxiter)
@@ -78,7 +76,7 @@ def minimize(
         raise ValueError("x0 is not finite")
     loop = _Loop(run, objective(fun, jac, args), [ProgressBar()] * bool(progress) + chosen)
     if gtol is not None:
-        loop.stationarity = Stationarity(run.x, NOT_NEGATIVE.read("gtol", gtol))
+        loop.stationarity = Stationarity(NOT_NEGATIVE.read("gtol", gtol), optimizer._backend)
     loop.may_take_no_step = batches is None
     return loop.result_of(_remaining(batches, maxiter, run))
 
@@ -172,13 +170,13 @@ class _Loop:
     def _iterate(self, batches: Iterator[Any], interrupts: Interrupts) -> None:
         """Always ends by raising."""
         run, opt = self.run, self.run.optimizer
-        mode = STEP if is_writable(run.x) else UPDATE
-        is_tuned = any(group.rule.spans_model for group in settings_of(opt.policy).groups)
+        step = opt.step if is_writable(run.x) else opt._update
+        is_tuned = any(group.tuner for group in settings_of(opt.policy).groups)
         for batch in batches:
             self._look(tuple(batch) if isinstance(batch, tuple | list) else (batch,))
             interrupts.shielded = True
             try:
-                run.x = take_step(opt.policy, run.x, run.grad, opt._state, mode, opt._backend, None)
+                run.x = step(run.x, run.grad)
             except NonFiniteError as error:
                 cause = str(error).replace(" Nothing was changed.", "")
                 raise _Stop(

@@ -16,7 +16,7 @@ from .._arrays.libraries import NUMPY, Library, library_of
 from .._arrays.types import Array
 from .._optimizer import Optimizer
 from .._policy.fields import own_copy
-from .._policy.policy import Policy, Wrapper, check_policy_argument, signature_of
+from .._policy.policy import Policy, Wrapper, check_policy_argument, rule_decays
 from ..driver.batches import minibatches, row_taker
 from ..driver.callbacks import Plateau
 from ..driver.objective import copy_of, is_finite
@@ -39,7 +39,7 @@ def _can_add_the_penalty(policy: Policy) -> bool:
     )
     return not (
         isinstance(policy, Wrapper)
-        or "weight_decay" in signature_of(policy.__class__).hyperparameters
+        or rule_decays(type(policy))
         or policy.accumulate > 1
         or any(getattr(policy, name) for name in used)
     )

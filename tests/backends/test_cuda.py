@@ -59,7 +59,9 @@ def test_every_option_and_dtype_compiles(nvrtc, dtype):
         maximize=True, accumulate=2, clip_value=1, clip_norm=1, lr_scale=[1, 2], bounds=(0, [1, 2]),
         average=0.9, groups={"a": {"weight_decay": 0}, "b": ao.YellowFin()},
     )  # fmt: skip
-    assert nvrtc(ao.explain(policy, dtype, "cuda")).count(".entry") == 7
+    assert nvrtc(ao.explain(policy, dtype, "cuda")).count(".entry") == (
+        10 if dtype == "float16" else 7
+    )
 
 
 @pytest.mark.parametrize("name", RULE_OPERATIONS)
@@ -88,9 +90,9 @@ assert list(inspect.signature(cupy.empty).parameters)[:3] == ["shape", "dtype", 
 assert list(inspect.signature(cupy.full).parameters)[:3] == ["shape", "fill_value", "dtype"]
 from arrayopt._arrays.libraries import _library
 from arrayopt._backends.select import backend_for
-print(backend_for(_library("array_api_compat.cupy"), None).name)
+print(type(backend_for(_library("array_api_compat.cupy"), None)).__name__)
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["cuda"]
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "CudaBackend\n"
 
 
 @pytest.mark.emulated

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import arrayopt as ao
-from arrayopt._step import plan as _plan
-from arrayopt._step import step as _step
+from arrayopt._step import plan
 
 from ..policies import random_run
 from ..ways import FUSED, assert_close, assert_same
@@ -94,8 +93,8 @@ def test_planning_ends(view_way, monkeypatch):
     run = view_way.start(ao.Adam(), x)
     for each in grads[:20]:
         run.step(each)
-    monkeypatch.setattr(_step, "Inspection", None)
-    monkeypatch.setattr(_plan, "form_cohorts", None)
+    monkeypatch.setattr(plan, "CheckedCall", None)
+    monkeypatch.setattr(plan, "lay_out", None)
     for each in grads[20:]:
         run.step(each)
     assert run.holder.t == 60

@@ -22,7 +22,7 @@ STEPS = 7
 
 
 def shrunk(x):
-    return 0.9 * array_namespace(x).maximum(x, -x * x)
+    return 0.9 * array_namespace(x).maximum(x, -1 * x * x)
 
 
 PER_LEAF_OPTIONS = {
@@ -152,7 +152,6 @@ def check(ways, rule, options, period, missing):
         assert_close(run.averaged(), reference.averaged(), 1e-7, 1e-9)
 
 
-@pytest.mark.xfail(reason="it finds faults of the engine", run=False)
 @settings(max_examples=3 * settings.default.max_examples)
 @given(cases())
 def test_on_the_cpu(case):
@@ -160,7 +159,6 @@ def test_on_the_cpu(case):
 
 
 @pytest.mark.emulated
-@pytest.mark.xfail(reason="it finds faults of the engine", run=False)
 @settings(max_examples=settings.default.max_examples // 2)
 @given(cases())
 def test_on_emulated_cuda(case):

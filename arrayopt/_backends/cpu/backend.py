@@ -1,31 +1,30 @@
 """Binds compiled passes to NumPy arrays."""
 
-import ctypes
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..._arrays.types import Array, cached
-from ..._tracing.passes import Launch, Pass
-from ..backend import Leaf, Store, Table
-from ..fused import FusedBackend, FusedRunner, Slab
-from ..reader import Expected, Reader
-from ..runner import Runner
+from ..._arrays.leaves import Leaf
+from ..._arrays.overlap import Overlaps
+from ..._arrays.types import Array, Indices, cached
+from ..._tracing.operations import OPERATIONS
+from ..._tracing.passes import Pass
+from ..backend import Backend, Launch, Members, Table
+from ..packed import LENGTH, SLOT, PackedRunner, PackedStore
+from ..reader import Expected, Read
 from ..stager import Staged, Stager
 from . import source, threads
-from .headers import NativeReader, header_of
-from .jit import NativeCode
-from .launch import Job
-from .numpy_abi import ArrayHeader
+from .headers import native_reader
+from .jit import NativeCode, NativeFunction
+from .launch import Job, launcher
+from .numpy_abi import address_of
 from .vectors import VECTOR_BYTES
 
-SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED = 1 << 13, 1 << 17, 32
-"""Long chunks stream better, short ones share out better. A change alters how sums round."""
 ROOT_COST = 3
 """An element of a pass with a general power takes as long as this many of another."""
+SMALLEST_ALIGNED_SLAB = 2048
+"""Aligning a smaller one takes longer than it saves."""
 
 
 @cached
@@ -34,111 +33,83 @@ def _compile(text: str) -> NativeCode:
 
 
 @cached
-def _kernel(step: Pass) -> NativeCode:
-    return _compile(source.module({"kernel": step}))
+def _kernel(step: Pass) -> tuple[NativeFunction, int]:
+    """With the cost of an element."""
+    cost = ROOT_COST if any(op is OPERATIONS["root"] for op, _ in step.instructions) else 1
+    return _compile(source.module({"kernel": step})).function("kernel"), cost
 
 
-class LlvmRunner(FusedRunner):
-    _selected: tuple[Any, Any] = (None, None)
+class LlvmStore(PackedStore):
+    def new_slab(self, zeroed: bool) -> Array:
+        make, size, itemsize = (
+            np.zeros if zeroed else np.empty,
+            self.offsets[-1],
+            self.dtype.itemsize,
+        )
+        if size < SMALLEST_ALIGNED_SLAB:
+            return make(size, self.dtype)
+        padded = make(size + VECTOR_BYTES // itemsize, self.dtype)
+        start = -address_of(padded) % VECTOR_BYTES // itemsize
+        return padded[start : start + size]
 
-    @functools.cached_property
-    def _chunks(self) -> NDArray[np.int64]:
-        return self.chunks(SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED)
+
+class LlvmRunner(PackedRunner):
+    # Long chunks stream better, and short ones share out better. A change alters how sums round.
+    shortest_chunk, longest_chunk, chunks_wanted = 1 << 13, 1 << 17, 32
 
     def bind(self, step: Pass) -> Launch:
-        code, chunks, table = _kernel(step), self._chunks, self.table
-        columns = [
-            table.addresses[table.columns[stream.name] :].ctypes.data
-            for stream in step.streams
-            if stream.kind == "column"
-        ]
-        streams = (ctypes.c_int64 * len(step.streams))(*columns)
-        arguments = (ctypes.c_double * step.argument_count)()
-        partials = np.zeros((len(chunks), len(step.sums)))
-        job = Job(
-            column_count=len(columns),
-            slab_count=sum(stream.kind in ("state", "scratch") for stream in step.streams),
-            argument_count=step.argument_count,
-            chunk_count=len(chunks),
-            sum_count=len(step.sums),
-        )
-        job.point_to(kernel=code.function("kernel"), streams=streams, arguments=arguments)
-        job.point_to(chunks=chunks, partials=partials)
-        held = table.addresses
-        if self.is_sparse:
-            launch = self._on_selection(threads.plain_launcher(job, self.size, held), job)
-        else:
-            cost = ROOT_COST if any(each.operation == "root" for each in step.instructions) else 1
-            launch = threads.shared_launcher(job, cost * chunks[:, 2], table, held)
-        if job.slab_count:
-            launch = self._on_slabs(launch, step)
-        if step.per_array_sums:
-            launch = self._with_array_sums(launch, step, partials)
+        if not step.is_sparse:
+            return self._bind(step, self.chunks)
+        return lambda members, *rest: self._bind(step, self.selected(members))(members, *rest)
+
+    def _bind(self, step: Pass, chunks: Indices) -> Launch:
+        kernel, cost = _kernel(step)
+        # A launch fills in the first streams. Those whose memory stays are filled in here.
+        fixed = self.slabs(step)[0] if self.in_place else []
+        fixed += [self.table.addresses[self.table.columns[name] :] for name in step.names.columns]
+        free = source.FIRST_STREAM + len(step.streams) - len(fixed)
+        job = Job(kernel, free, fixed, chunks, len(step.sums))
+        native, staff = launcher().bind(job), threads.share(job, chunks[:, LENGTH], cost)
+        if free == source.FIRST_STREAM and not (staff or step.norm_count):
+            return (lambda members, row: [(native, members, row)]) if step.is_final else native
+        count, slots = step.total_count, len(self.leaves)
+        bins = (chunks[:, SLOT, None] + slots * np.arange(len(step.sums))).ravel()
+
+        def launch(members: Members, *arguments: Array) -> Sequence[Any]:
+            if staff:
+                staff()
+            slabs, writes = ((), ()) if self.in_place else self.slabs(step, members)
+            if step.is_final:
+                return [(native, members, *arguments, *slabs), *writes]
+            sums: Sequence[float] = native(members, *arguments, *slabs)
+            if not step.norm_count:
+                return sums
+            squares = np.bincount(bins, job.terms, slots * len(sums))
+            norms = np.sqrt(squares).astype(self.dtype)
+            return [
+                *sums[:count],
+                *[norms[k * slots : (k + 1) * slots] for k in range(count, len(sums))],
+            ]
+
         return launch
 
-    def _on_slabs(self, launch: Launch, step: Pass) -> Launch:
-        find_slabs = self.slab_finder(step)
-        if self.in_place:
-            return functools.partial(launch, *find_slabs())
-        return lambda *arguments: launch(*find_slabs(), *arguments)
 
-    def _on_selection(self, launch: Launch, job: Job) -> Launch:
-        def launch_on_selection(*arguments: Any) -> tuple[Any, ...]:
-            if self._selected[0] is not self.selection:
-                self._selected = self.selection, self.selected_chunks()
-            chunks = self._selected[1]
-            job.point_to(chunks=chunks, partials=np.empty((len(chunks), job.sum_count)))
-            job.chunk_count = len(chunks)
-            return launch(*arguments)
+class LlvmBackend(Backend):
+    store_type, runner_type, writes_by_address = LlvmStore, LlvmRunner, True
+    address = staticmethod(address_of)
 
-        return launch_on_selection
-
-    def _with_array_sums(self, launch: Launch, step: Pass, partials: NDArray[Any]) -> Launch:
-        count, rows = len(step.sums), len(self.rows)
-        whole = step.whole_sums
-        bins = (self._chunks[:, 4:5] + rows * np.arange(count)).ravel()
-        terms, roots = partials.reshape(-1), np.empty(step.per_array_sums * rows, self.dtype)
-        vectors = tuple(roots.reshape(-1, rows))
-
-        def launch_and_add(*arguments: Any) -> tuple[Any, ...]:
-            sums = launch(*arguments)[:whole]
-            roots[...] = np.sqrt(np.bincount(bins, terms, count * rows)[whole * rows :])
-            return sums + vectors
-
-        return launch_and_add
-
-
-class LlvmBackend(FusedBackend):
-    name, slab_alignment = "llvm", VECTOR_BYTES
-
-    def address(self, array: Array) -> int:
-        return ArrayHeader.from_address(id(array)).data  # type: ignore[no-any-return]
-
-    def runner(
-        self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
-    ) -> Runner:
-        return LlvmRunner(table, store, rows, in_place)
-
-    header = staticmethod(header_of)
-
-    def reader(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> Reader:
-        return NativeReader(expected, addresses)
+    def reader(self, expected: Sequence[Expected | None], table: Table, overlaps: Overlaps) -> Read:
+        return native_reader(expected, table.addresses, overlaps)
 
     def stager(self, staged: Mapping[int, Staged], table: Table) -> Stager:
-        from .staging import NativeStager  # most programs never need it
+        from .copying import NativeStager  # most programs never need it
 
-        return NativeStager(self, staged, table)
+        return NativeStager(self.library, staged, table.addresses)
 
-    def slab_maker(self, size: int, like: Leaf) -> Callable[..., Slab]:
-        dtype = np.dtype(like.dtype)
-        padded = size + VECTOR_BYTES // dtype.itemsize
-        return lambda zeroed=False: (np.zeros if zeroed else np.empty)(padded, dtype)
-
-    def empty(self, leaf: Leaf) -> Array:
-        return np.empty(leaf.shape, leaf.dtype, leaf.order)
+    def empty(self, like: Leaf) -> Array:
+        return np.empty(like.shape, like.dtype, like.order)
 
     def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
-        shapes = [leaf.shape for leaf in leaves]
-        dtypes = [np.dtype(leaf.dtype) for leaf in leaves]
-        orders = [leaf.order for leaf in leaves]
-        return lambda: list(map(np.empty, shapes, dtypes, orders))
+        _, shapes, dtypes, orders, _ = zip(*leaves, strict=True)
+        arguments = shapes, list(map(np.dtype, dtypes)), orders
+        return lambda: list(map(np.empty, *arguments))

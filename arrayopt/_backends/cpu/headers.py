@@ -4,79 +4,74 @@ It refuses nothing: it only tells whether arrays are still what the checks in Py
 """
 
 import ctypes
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..._arrays.types import Array
-from ..reader import CHANGED, GAPS, MOVED, SAME, Expected, Reader
-from . import regions
-from .jit import BUILTIN_PROLOGUE, Builtin, field_addresses, fields, once, store_on_change
+from ..._arrays.overlap import NOWHERE, Overlaps
+from ..._arrays.types import Indices, cached
+from ..reader import CHANGED, MAY_OVERLAP, MISSING, MOVED, SAME, Expected, Read
+from .jit import BUILTIN_PROLOGUE, Builtin, Owner, field_addresses, fields, once, store_on_change
 from .numpy_abi import ALIGNED, WRITEABLE, ArrayHeader, DtypeHeader
+from .source import load
 
-PARAMETER, GRADIENT = 1, 2
-"""The roles of watched arrays."""
+UNWATCHED, PARAMETER, INPUT = range(3)
+"""What matters about the place of an array in memory."""
 
 
 class _Expected(ctypes.Structure):
-    _fields_ = (
-        ("type", ctypes.c_void_p),
-        ("dtype", ctypes.c_int64),
-        ("ndim", ctypes.c_int32),
-        ("flags", ctypes.c_int32),  # those that must be set
-        ("axes", ctypes.c_void_p),  # a length and a stride for each
-        ("may_be_none", ctypes.c_int32),
-        ("role", ctypes.c_int32),
-        ("low", ctypes.c_int64),
-        ("high", ctypes.c_int64),
+    """A length and a stride for each axis follow it. `flags` are those that must be set."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("type", "dtype", "ndim", "flags", "may_be_none", "role", "low", "high")
     )
 
 
-class _Context(ctypes.Structure):
+class _Context(Owner):
     _fields_ = (
-        ("expected", ctypes.c_void_p),
+        ("records", ctypes.c_void_p),
+        ("record_of", ctypes.c_void_p),  # for each array, the word at which its record starts
         ("count", ctypes.c_int64),
         ("addresses", ctypes.c_void_p),
-        ("approved", ctypes.c_void_p),  # the addresses at which the parameters were disjoint
-        ("parameters", ctypes.c_int64),  # they come first
-        ("regions", ctypes.c_void_p),
+        ("approved", ctypes.c_void_p),
+        ("ranges", ctypes.c_void_p),
+        ("range_count", ctypes.c_int64),
         ("none", ctypes.c_void_p),
     )
 
 
-_SOURCE = f"""{regions.SOURCE}
-
+_SOURCE = f"""
 define internal i1 @matches(ptr %array, ptr %want) nounwind {{
 entry:
   {fields(ArrayHeader, "array", "ndim", "shape", "strides", "dtype", "flags")}
-  {fields(_Expected, "want", "dtype", "ndim", "flags", "axes")}
+  {fields(_Expected, "want", "dtype", "ndim", "flags")}
   {fields(DtypeHeader, "array.dtype", "identity")}
-  %flags = and i32 %array.flags, %want.flags
-  %same.flags = icmp eq i32 %flags, %want.flags
+  %axes = getelementptr i8, ptr %want, i64 {ctypes.sizeof(_Expected)}
+  %ndim = zext i32 %array.ndim to i64
+  %all.flags = zext i32 %array.flags to i64
+  %flags = and i64 %all.flags, %want.flags
+  %same.flags = icmp eq i64 %flags, %want.flags
   %same.dtype = icmp eq i64 %array.dtype.identity, %want.dtype
-  %same.ndim = icmp eq i32 %array.ndim, %want.ndim
+  %same.ndim = icmp eq i64 %ndim, %want.ndim
   %same.kind = and i1 %same.flags, %same.dtype
   %same = and i1 %same.kind, %same.ndim
   br i1 %same, label %test, label %no
 test:
-  %i = phi i32 [0, %entry], [%next, %axis]
-  %more = icmp slt i32 %i, %want.ndim
+  %i = phi i64 [0, %entry], [%next, %axis]
+  %more = icmp slt i64 %i, %ndim
   br i1 %more, label %axis, label %yes
 axis:
-  %length.at = getelementptr i64, ptr %array.shape, i32 %i
-  %stride.at = getelementptr i64, ptr %array.strides, i32 %i
-  %want.length.at = getelementptr [2 x i64], ptr %want.axes, i32 %i, i32 0
-  %want.stride.at = getelementptr [2 x i64], ptr %want.axes, i32 %i, i32 1
-  %length = load i64, ptr %length.at
-  %stride = load i64, ptr %stride.at
-  %want.length = load i64, ptr %want.length.at
-  %want.stride = load i64, ptr %want.stride.at
+  %pair = getelementptr [2 x i64], ptr %axes, i64 %i
+  {load("%length", "i64", "%array.shape", "%i")}
+  {load("%stride", "i64", "%array.strides", "%i")}
+  {load("%want.length", "i64", "%pair", "0")}
+  {load("%want.stride", "i64", "%pair", "1")}
   %same.length = icmp eq i64 %length, %want.length
   %same.stride = icmp eq i64 %stride, %want.stride
   %same.axis = and i1 %same.length, %same.stride
-  %next = add i32 %i, 1
+  %next = add i64 %i, 1
   br i1 %same.axis, label %test, label %no
 yes:
   ret i1 true
@@ -84,58 +79,57 @@ no:
   ret i1 false
 }}
 
-; Approves parameters that have moved, if their ranges are plainly apart. Otherwise changes nothing.
-define internal i1 @approve(ptr %context) nounwind {{
+; Compares a range with the first of the parameters' that ends after its start, or with their last.
+define internal i1 @touches(ptr %context, i64 %start, i64 %end) nounwind {{
 entry:
-  {fields(_Context, "context", "expected", "addresses", "approved", "parameters", "regions")}
-  br label %gather
-gather:
-  %i = phi i64 [0, %entry], [%i.next, %gather]
-  %found = phi i64 [0, %entry], [%count, %gather]
-  %want = getelementptr [{ctypes.sizeof(_Expected)} x i8], ptr %context.expected, i64 %i
-  {fields(_Expected, "want", "role", "low", "high")}
-  %address.at = getelementptr i64, ptr %context.addresses, i64 %i
-  %address = load i64, ptr %address.at
-  %start = add i64 %address, %want.low
-  %end = add i64 %address, %want.high
-  call void @propose(ptr %context.regions, i64 %found, i64 %start, i64 %end)
-  %is_watched = icmp eq i32 %want.role, {PARAMETER}
-  %kept = zext i1 %is_watched to i64
-  %count = add i64 %found, %kept
-  %i.next = add i64 %i, 1
-  %more = icmp slt i64 %i.next, %context.parameters
-  br i1 %more, label %gather, label %decide
-decide:
-  %apart = call i1 @adopt(ptr %context.regions, i64 %count)
-  br i1 %apart, label %note, label %done
-note:
-  %bytes = mul i64 %context.parameters, 8
-  call void @llvm.memcpy.p0.p0.i64(ptr %context.approved, ptr %context.addresses, i64 %bytes, i1 0)
-  br label %done
-done:
-  ret i1 %apart
+  {fields(_Context, "context", "ranges", "range_count")}
+  %ends = getelementptr i64, ptr %context.ranges, i64 %context.range_count
+  %last = sub i64 %context.range_count, 1
+  br label %test
+test:
+  %low = phi i64 [0, %entry], [%low.next, %halve]
+  %high = phi i64 [%last, %entry], [%high.next, %halve]
+  %open = icmp slt i64 %low, %high
+  br i1 %open, label %halve, label %found
+halve:
+  %twice = add i64 %low, %high
+  %middle = lshr i64 %twice, 1
+  %after = add i64 %middle, 1
+  {load("%middle.end", "i64", "%ends", "%middle")}
+  %before = icmp sle i64 %middle.end, %start
+  %low.next = select i1 %before, i64 %after, i64 %low
+  %high.next = select i1 %before, i64 %high, i64 %middle
+  br label %test
+found:
+  {load("%found.start", "i64", "%context.ranges", "%low")}
+  {load("%found.end", "i64", "%ends", "%low")}
+  %starts.in.time = icmp slt i64 %found.start, %end
+  %ends.in.time = icmp slt i64 %start, %found.end
+  %touching = and i1 %starts.in.time, %ends.in.time
+  ret i1 %touching
 }}
 
 define internal i64 @read_one(ptr %context, ptr %array, i64 %i) nounwind {{
 entry:
-  {fields(_Context, "context", "expected", "addresses", "approved", "regions", "none")}
-  %address.at = getelementptr i64, ptr %context.addresses, i64 %i
-  %want = getelementptr [{ctypes.sizeof(_Expected)} x i8], ptr %context.expected, i64 %i
-  {fields(_Expected, "want", "type", "axes", "may_be_none", "role", "low", "high")}
+  {fields(_Context, "context", "records", "record_of", "addresses", "approved", "none")}
+  {load("%record", "i64", "%context.record_of", "%i")}
+  %want = getelementptr i64, ptr %context.records, i64 %record
+  {fields(_Expected, "want", "type", "may_be_none", "role", "low", "high")}
   {fields(ArrayHeader, "array", "type")}
-  %same.type = icmp eq ptr %array.type, %want.type
-  br i1 %same.type, label %typed, label %other
-other:
-  %is_missing = icmp eq ptr %array, %context.none
-  %may_miss = icmp ne i32 %want.may_be_none, 0
-  %is_gap = and i1 %is_missing, %may_miss
-  br i1 %is_gap, label %gap, label %changed
-gap:
+  %address.at = getelementptr i64, ptr %context.addresses, i64 %i
+  %type = ptrtoint ptr %array.type to i64
+  %same.type = icmp eq i64 %type, %want.type
+  %is_none = icmp eq ptr %array, %context.none
+  br i1 %is_none, label %none, label %some
+none:
+  br i1 %same.type, label %same, label %unexpected
+unexpected:
   store i64 0, ptr %address.at
-  ret i64 {GAPS}
-typed:
-  %is_none = icmp eq ptr %want.axes, null
-  br i1 %is_none, label %same, label %compare
+  %may_be_none = icmp ne i64 %want.may_be_none, 0
+  %verdict = select i1 %may_be_none, i64 {MISSING}, i64 {CHANGED}
+  ret i64 %verdict
+some:
+  br i1 %same.type, label %compare, label %changed
 compare:
   %matching = call i1 @matches(ptr %array, ptr %want)
   br i1 %matching, label %note, label %changed
@@ -143,58 +137,46 @@ note:
   {field_addresses(ArrayHeader, "array", "data")}
   %address = load i64, ptr %array.data.at
   {store_on_change("%address", "%address.at")}
-  switch i32 %want.role, label %same [i32 {PARAMETER}, label %stays i32 {GRADIENT}, label %apart]
+  switch i64 %want.role, label %same [i64 {PARAMETER}, label %stays i64 {INPUT}, label %apart]
 stays:
-  %approved.at = getelementptr i64, ptr %context.approved, i64 %i
-  %approved = load i64, ptr %approved.at
+  {load("%approved", "i64", "%context.approved", "%i")}
   %stayed = icmp eq i64 %address, %approved
-  br i1 %stayed, label %same, label %moved
+  %moved = select i1 %stayed, i64 {SAME}, i64 {MOVED}
+  ret i64 %moved
 apart:
   %start = add i64 %address, %want.low
   %end = add i64 %address, %want.high
-  %touching = call i1 @touches(ptr %context.regions, i64 %start, i64 %end)
-  br i1 %touching, label %moved, label %same
+  %touching = call i1 @touches(ptr %context, i64 %start, i64 %end)
+  %overlap = select i1 %touching, i64 {MAY_OVERLAP}, i64 {SAME}
+  ret i64 %overlap
 same:
   ret i64 {SAME}
-moved:
-  ret i64 {MOVED}
 changed:
   ret i64 {CHANGED}
 }}
 
 define ptr @read_headers(ptr %self, ptr %args, i64 %count) nounwind {{
 entry:{BUILTIN_PROLOGUE}
-  {fields(_Context, "context", "count", "parameters")}
+  {fields(_Context, "context", "count")}
   %list = load ptr, ptr %args
   %size = call i64 @PyList_Size(ptr %list)
   %same.size = icmp eq i64 %size, %context.count
   br i1 %same.size, label %loop, label %done
 loop:
-  %i = phi i64 [0, %entry], [%next, %go_on]
-  %so_far = phi i64 [{SAME}, %entry], [%all, %go_on]
+  %i = phi i64 [0, %entry], [%next, %loop]
+  %so_far = phi i64 [{SAME}, %entry], [%all, %loop]
   %array = call ptr @PyList_GetItem(ptr %list, i64 %i)
   %one = call i64 @read_one(ptr %context, ptr %array, i64 %i)
-  %both = or i64 %one, %so_far
+  %all = or i64 %one, %so_far
   %next = add i64 %i, 1
-  %has_parameters = icmp eq i64 %next, %context.parameters
-  %have_moved = icmp eq i64 %both, {MOVED}
-  %may_approve = and i1 %has_parameters, %have_moved
-  br i1 %may_approve, label %try, label %go_on
-try:
-  %approved = call i1 @approve(ptr %context)
-  %after = select i1 %approved, i64 {SAME}, i64 {MOVED}
-  br label %go_on
-go_on:
-  %all = phi i64 [%both, %loop], [%after, %try]
   %more = icmp slt i64 %next, %size
   br i1 %more, label %loop, label %done
 done:
-  %verdict = phi i64 [{CHANGED}, %entry], [%all, %go_on]
+  %verdict = phi i64 [{CHANGED}, %entry], [%all, %loop]
   %result = call ptr @PyLong_FromLongLong(i64 %verdict)
   ret ptr %result
 }}
 
-declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare i64 @PyList_Size(ptr)
 declare ptr @PyList_GetItem(ptr, i64)
 declare ptr @PyLong_FromLongLong(i64)"""
@@ -205,47 +187,34 @@ def _builtin() -> Builtin:
     return Builtin(_SOURCE, "read_headers")
 
 
-def _pack(expected: Expected | None) -> tuple[_Expected, Any]:
-    """The structure, and the memory that it points to."""
+@cached
+def _record(expected: Expected | None) -> list[int]:
+    """The words of an `_Expected`, and of its axes."""
     if expected is None:
-        return _Expected(id(type(None))), None
-    kind, (dtype, flags, shape, strides), may_be_none, watch = expected
-    pairs = [number for axis in zip(shape, strides, strict=True) for number in axis]
-    axes = (ctypes.c_int64 * (len(pairs) + 1))(*pairs)
-    want = _Expected(id(kind), dtype, len(shape), 0, ctypes.addressof(axes), may_be_none)
-    if watch:
-        want.role, want.low, want.high = PARAMETER if watch.is_parameter else GRADIENT, *watch[1:]
-    want.flags = flags & (ALIGNED | WRITEABLE if want.role == PARAMETER else ALIGNED)
-    return want, axes
+        return [id(type(None)), *[0] * (len(_Expected._fields_) - 1)]
+    (dtype, _, flags, shape, strides), place = expected.header, expected.footprint
+    role = UNWATCHED if place is NOWHERE else PARAMETER if expected.is_parameter else INPUT
+    flags &= ALIGNED | WRITEABLE if role == PARAMETER else ALIGNED
+    identity = DtypeHeader.from_address(id(dtype)).identity
+    record = [id(expected.kind), identity, len(shape), flags, expected.may_be_none, role]
+    return [*record, place.low, place.high, *itertools.chain(*zip(shape, strides, strict=True))]
 
 
-def header_of(array: Array) -> Any:
-    fixed = DtypeHeader.from_address(id(array.dtype)).identity, array.flags.num
-    return *fixed, array.shape, array.strides
-
-
-class NativeReader(Reader):
+def native_reader(
+    expected: Sequence[Expected | None], addresses: Indices, overlaps: Overlaps
+) -> Read:
     """Each array is None or exactly an ndarray."""
-
-    def __init__(self, expected: Sequence[Expected | None], addresses: NDArray[np.int64]) -> None:
-        self._addresses = addresses
-        self._approved = np.zeros_like(addresses)
-        watched = [i for i, e in enumerate(expected) if e and e.watch and e.watch.is_parameter]
-        self._regions = regions.NativeRegions(len(watched))
-        packed = {each: _pack(each) for each in set(expected)}
-        table = (_Expected * len(expected))(*[packed[each][0] for each in expected])
-        context = _Context(
-            ctypes.addressof(table),
-            len(expected),
-            addresses.ctypes.data,
-            self._approved.ctypes.data,
-            max(watched, default=-1) + 1,
-            ctypes.addressof(self._regions),
-            id(None),
-        )
-        held = table, packed, addresses, self._approved, self._regions
-        self.read = _builtin().bind(context, held)  # type: ignore[method-assign]
-
-    def approve(self, starts: list[int], ends: list[int]) -> None:
-        self._regions.assign(starts, ends)
-        self._approved[:] = self._addresses
+    words: list[int] = []
+    starts = {}
+    for each in set(expected):
+        starts[each] = len(words)
+        words += _record(each)
+    context = _Context(count=len(expected), range_count=len(overlaps.approved), none=id(None))
+    context.point_to(
+        records=np.array(words, np.int64),
+        record_of=np.array(list(map(starts.get, expected)), np.int64),
+        addresses=addresses,
+        approved=overlaps.approved,
+        ranges=overlaps.ranges,
+    )
+    return _builtin().bind(context)

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from llvmlite import binding
 
-from .numpy_abi import ArrayHeader
+from ..._arrays.types import Array
+from .numpy_abi import address_of
 
 T = TypeVar("T")
 
@@ -80,16 +80,12 @@ class NativeFunction(NamedTuple):
 class Owner(ctypes.Structure):
     """A structure that keeps alive the code and the memory that it points to."""
 
-    def point_to(self, **targets: Any) -> None:
+    def point_to(self, **targets: NativeFunction | Array) -> None:
         for name, target in targets.items():
-            if isinstance(target, NativeFunction):
-                address = target.address
-            elif isinstance(target, np.ndarray):
-                address = ArrayHeader.from_address(id(target)).data
-            else:
-                address = ctypes.addressof(target)
-            setattr(self, name, address)
-            vars(self)[f"_{name}"] = target
+            setattr(
+                self, name, target.address if type(target) is NativeFunction else address_of(target)
+            )
+        self.__dict__.update(targets)  # the fields themselves hide these entries
 
 
 def python_api(name: str, result: Any, *arguments: Any) -> Any:
@@ -133,9 +129,9 @@ class Builtin:
         # Built-ins read their definition even while they are destroyed, so it is never freed.
         python_api("Py_IncRef", None, ctypes.py_object)(self)
 
-    def bind(self, context: ctypes.Structure, *keep_alive: Any) -> Callable[..., Any]:
+    def bind(self, context: Owner) -> Callable[..., Any]:
         """A function whose `BUILTIN_PROLOGUE` finds `context`."""
-        held = (ctypes.addressof(context), context, keep_alive)
+        held = (ctypes.addressof(context), context)
         return _new_builtin(ctypes.addressof(self._definition), held, None)  # type: ignore[no-any-return]
 
 

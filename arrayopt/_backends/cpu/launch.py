@@ -2,44 +2,63 @@
 
 import ctypes
 
-from .jit import BUILTIN_PROLOGUE, Builtin, Owner, field_addresses, fields, once, store_on_change
-from .numpy_abi import ArrayHeader
-from .vectors import VECTOR_BYTES
+import numpy as np
+
+from ..._arrays.types import Array, Indices
+from .jit import (
+    BUILTIN_PROLOGUE,
+    Builtin,
+    NativeFunction,
+    Owner,
+    field_addresses,
+    fields,
+    once,
+    store_on_change,
+)
+from .numpy_abi import ArrayHeader, address_of
+from .source import FIRST_STREAM
 
 
 class Job(Owner):
     _fields_ = (
         ("kernel", ctypes.c_void_p),
         ("streams", ctypes.c_void_p),
-        ("column_count", ctypes.c_int64),  # the first streams, which stay as they are
-        ("slab_count", ctypes.c_int64),
-        ("arguments", ctypes.c_void_p),
-        ("argument_count", ctypes.c_int64),
         ("chunks", ctypes.c_void_p),
         ("chunk_count", ctypes.c_int64),
+        ("chunk_bytes", ctypes.c_int64),
         ("partials", ctypes.c_void_p),  # a row of sums for each chunk
         ("sum_count", ctypes.c_int64),
         ("releases_gil", ctypes.c_int64),
         ("threads", ctypes.c_int64),
         ("shares", ctypes.c_void_p),  # the first chunk of each thread, and then the end
-        ("seats", ctypes.c_void_p),
-        ("share", ctypes.c_void_p),  # i1 (seats, job): run it on the pool, unless that is busy
+        ("mailboxes", ctypes.c_void_p),
+        ("share", ctypes.c_void_p),  # i1 (mailboxes, job): run it on the pool, unless that is busy
     )
+
+    def __init__(
+        self, kernel: NativeFunction, free: int, fixed: list[Array], chunks: Indices, sums: int
+    ) -> None:
+        """Its streams are `free` ones, which each launch fills in, and then the `fixed`."""
+        self.chunk_count, self.chunk_bytes, self.sum_count = len(chunks), chunks.strides[0], sums
+        self.terms, self._fixed = np.zeros(len(chunks) * sums), fixed
+        streams = np.array([*[0] * free, *map(address_of, fixed)], np.int64)
+        self.point_to(kernel=kernel, streams=streams, chunks=chunks, partials=self.terms)
 
 
 RUN_CHUNK = f"""
 ; Sums go backwards through a share, so each pass starts on what the last one left in the cache.
 define internal void @run_chunk(ptr %job, i64 %turn, i64 %start, i64 %end) nounwind {{
-  {fields(Job, "job", "kernel", "streams", "arguments", "chunks", "partials", "sum_count")}
+  {fields(Job, "job", "kernel", "streams", "chunks", "chunk_bytes", "partials", "sum_count")}
   %backwards = icmp sgt i64 %job.sum_count, 0
   %last = sub i64 %end, 1
   %done = sub i64 %turn, %start
   %mirrored = sub i64 %last, %done
   %index = select i1 %backwards, i64 %mirrored, i64 %turn
-  %chunk = getelementptr [6 x i64], ptr %job.chunks, i64 %index
+  %offset = mul i64 %index, %job.chunk_bytes
+  %chunk = getelementptr i8, ptr %job.chunks, i64 %offset
   %row = mul i64 %index, %job.sum_count
   %sums = getelementptr double, ptr %job.partials, i64 %row
-  call void %job.kernel(ptr %job.streams, ptr %job.arguments, ptr %chunk, ptr %sums)
+  call void %job.kernel(ptr %job.streams, ptr %chunk, ptr %sums)
   ret void
 }}"""
 
@@ -47,11 +66,11 @@ _SOURCE = f"""{RUN_CHUNK}
 
 define internal void @run(ptr %job) nounwind {{
 entry:
-  {fields(Job, "job", "chunk_count", "threads", "seats", "share")}
+  {fields(Job, "job", "chunk_count", "threads", "mailboxes", "share")}
   %several = icmp sgt i64 %job.threads, 1
   br i1 %several, label %offer, label %test
 offer:
-  %shared = call i1 %job.share(ptr %job.seats, ptr %job)
+  %shared = call i1 %job.share(ptr %job.mailboxes, ptr %job)
   br i1 %shared, label %done, label %test
 test:
   %i = phi i64 [0, %entry], [0, %offer], [%next, %loop]
@@ -86,29 +105,22 @@ done:
   ret double %sum
 }}
 
-; Notes the launch's argument number %i: it takes its slabs, then its numbers, then its vectors.
+; Puts the address of the launch's argument number %i among the streams: bytes, and then arrays.
 define internal void @unpack(ptr %job, ptr %object, i64 %i) nounwind {{
 entry:
-  {fields(Job, "job", "streams", "column_count", "slab_count", "arguments", "argument_count")}
-  %k = sub i64 %i, %job.slab_count
-  %is_number = icmp ult i64 %k, %job.argument_count
-  br i1 %is_number, label %number, label %array
-number:
-  %value = call double @PyFloat_AsDouble(ptr %object)
-  %value.at = getelementptr double, ptr %job.arguments, i64 %k
-  store double %value, ptr %value.at
-  ret void
+  {fields(Job, "job", "streams")}
+  %is_bytes = icmp ult i64 %i, {FIRST_STREAM}
+  br i1 %is_bytes, label %bytes, label %array
+bytes:
+  %text = call i64 @PyBytes_AsString(ptr %object)
+  br label %note
 array:
   {field_addresses(ArrayHeader, "object", "data")}
-  %address = load i64, ptr %object.data.at
-  %padded = add i64 %address, {VECTOR_BYTES - 1}
-  %aligned = and i64 %padded, {-VECTOR_BYTES}
-  %is_slab = icmp slt i64 %k, 0
-  %start = select i1 %is_slab, i64 %aligned, i64 %address
-  %skipped = select i1 %is_slab, i64 0, i64 %job.argument_count
-  %among_arrays = sub i64 %i, %skipped
-  %stream = add i64 %among_arrays, %job.column_count
-  %start.at = getelementptr i64, ptr %job.streams, i64 %stream
+  %data = load i64, ptr %object.data.at
+  br label %note
+note:
+  %start = phi i64 [%text, %bytes], [%data, %array]
+  %start.at = getelementptr i64, ptr %job.streams, i64 %i
   {store_on_change("%start", "%start.at")}
   ret void
 }}
@@ -128,10 +140,6 @@ unpack:
   %i.next = add i64 %i, 1
   br label %unpack.test
 unpacked:
-  %error = call ptr @PyErr_Occurred()
-  %failed = icmp ne ptr %error, null
-  br i1 %failed, label %fail, label %start
-start:
   %long = icmp ne i64 %context.releases_gil, 0
   br i1 %long, label %without_gil, label %with_gil
 without_gil:
@@ -163,9 +171,8 @@ fail:
   ret ptr null
 }}
 
-declare double @PyFloat_AsDouble(ptr)
+declare i64 @PyBytes_AsString(ptr)
 declare ptr @PyFloat_FromDouble(double)
-declare ptr @PyErr_Occurred()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyTuple_New(i64)

@@ -2,6 +2,8 @@
 
 import ctypes
 
+from ..._arrays.types import Array
+
 _OBJECT_HEAD = (
     ("_references", ctypes.c_char * (object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p))),
     ("type", ctypes.c_void_p),
@@ -30,3 +32,7 @@ class DtypeHeader(ctypes.Structure):
 
 
 ALIGNED, WRITEABLE = 0x100, 0x400
+
+
+def address_of(array: Array) -> int:
+    return ArrayHeader.from_address(id(array)).data or 0

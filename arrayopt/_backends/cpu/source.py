@@ -1,18 +1,21 @@
 """Writes a pass as LLVM IR. This needs no llvmlite.
 
-A kernel is `void f(ptr streams, ptr arguments, ptr chunk, ptr sums)`, and does one chunk. For a
-column, `streams` holds the address of its addresses; for anything else, that of its start.
+A kernel is `void f(ptr streams, ptr chunk, ptr sums)`, and does one chunk. `streams` holds the
+addresses of the members, of the numbers, and of each stream or, for the caller's arrays, of their
+addresses.
 """
 
 import textwrap
 from collections.abc import Mapping
 
-from ..._tracing.operations import OPERATIONS
-from ..._tracing.passes import Pass
+from ..._tracing.operations import Operation
+from ..._tracing.passes import Number, Pass, Place, Stream
+from ..packed import Chunk
 from .root import root_lines
 from .storage import Storage
 from .vectors import Vectors
 
+FIRST_STREAM = 2
 READ_AHEAD = 4096
 """Bytes. A pass that only reads has too few streams to keep memory busy by itself."""
 
@@ -32,6 +35,11 @@ declare {F} @llvm.sqrt.{f}({F})
     return "\n".join([*parts, declarations.format(**vectors.spellings())])
 
 
+def load(name: str, kind: str, array: str, index: object) -> str:
+    pointer = f"{name}.at = getelementptr {kind}, ptr {array}, i64 {index}"
+    return f"{pointer}\n  {name} = load {kind}, ptr {name}.at"
+
+
 class _Kernel:
     """A loop over whole vectors, then one masked vector for what is left."""
 
@@ -45,17 +53,15 @@ class _Kernel:
         indices = vectors.of("i32")
         lane_numbers = ", ".join(f"i32 {lane}" for lane in range(vectors.lanes))
 
-        def merged(target: str, first: str, second: str) -> list[str]:
-            return [
-                f"%{target}{k} = phi {self.wide} {first.format(k=k)}, {second.format(k=k)}"
-                for k in sums
-            ]
+        def merged(target: str, sources: str) -> list[str]:
+            return [f"%{target}{k} = phi {self.wide} {sources.format(k)}" for k in sums]
 
         blocks = {
-            "entry": [*self._prologue(), "br label %test"],
+            "entry": [*self._membership(), "br i1 %is_member, label %begin, label %done"],
+            "begin": [*self._prologue(), "br label %test"],
             "test": [
-                "%loop.i = phi i64 [0, %entry], [%next, %loop]",
-                *merged("sum", "[zeroinitializer, %entry]", "[%loop.sum{k}, %loop]"),
+                "%loop.i = phi i64 [0, %begin], [%next, %loop]",
+                *merged("sum", "[zeroinitializer, %begin], [%loop.sum{0}, %loop]"),
                 f"%next = add i64 %loop.i, {vectors.lanes}",
                 "%fits = icmp sle i64 %next, %length",
                 "br i1 %fits, label %loop, label %rest",
@@ -74,65 +80,71 @@ class _Kernel:
                 "br label %done",
             ],
             "done": [
-                *merged("lanes", "[%sum{k}, %rest]", "[%tail.sum{k}, %tail]"),
+                *merged(
+                    "lanes", "[zeroinitializer, %entry], [%sum{0}, %rest], [%tail.sum{0}, %tail]"
+                ),
                 *(line for k in sums for line in self._add_lanes(k)),
                 "ret void",
             ],
         }
         body = "\n".join("\n  ".join([f"{label}:", *lines]) for label, lines in blocks.items())
-        parameters = "ptr %streams, ptr %arguments, ptr %chunk, ptr %sums"
+        parameters = "ptr %streams, ptr %chunk, ptr %sums"
         return f"\ndefine void @{name}({parameters}) nounwind {{\n{body}\n}}"
 
+    def _membership(self) -> list[str]:
+        return [
+            *(load(f"%{name}", "i64", "%chunk", k) for k, name in enumerate(Chunk._fields)),
+            load("%members", "ptr", "%streams", 0),
+            load("%row", "i32", "%members", "%slot"),
+            "%is_member = icmp sge i32 %row, 0",
+        ]
+
     def _prologue(self) -> list[str]:
-        scalar, lines = self.vectors.scalar, []
-
-        def load(name: str, kind: str, array: str, index: object) -> None:
-            lines.append(f"{name}.at = getelementptr {kind}, ptr {array}, i64 {index}")
-            lines.append(f"{name} = load {kind}, ptr {name}.at")
-
-        for k, name in enumerate(("%leaf", "%first", "%length", "%offset", "%row", "%g.first")):
-            load(name, "i64", "%chunk", k)
-        for k, stream in enumerate(self.step.streams):
-            load(f"%stream{k}", "ptr", "%streams", k)
-            element = self.storage[stream].element
-            if stream.kind == "vector":
-                load(f"%own{k}", element, f"%stream{k}", "%row")
-                lines.append(self.vectors.broadcast(f"%vector{k}", element, f"%own{k}"))
-            elif stream.kind != "column":
-                lines.append(f"%p{k} = getelementptr {element}, ptr %stream{k}, i64 %offset")
-            else:
-                load(f"%array{k}", "ptr", f"%stream{k}", "%leaf")
-                first = "%g.first" if stream.name == "g" else "%first"
-                lines.append(f"%p{k} = getelementptr {element}, ptr %array{k}, i64 {first}")
+        scalar, count = self.vectors.scalar, self.step.number_count
+        chunk = Chunk(*(f"%{name}" for name in Chunk._fields))
+        lines = [
+            load("%table", "ptr", "%streams", 1),
+            f"%numbers = getelementptr [{count} x double], ptr %table, i32 %row",
+        ]
         narrow = "bitcast" if scalar == "double" else "fptrunc"
-        for k in range(self.step.argument_count):
-            load(f"%given{k}", "double", "%arguments", k)
-            lines.append(f"%number{k} = {narrow} double %given{k} to {scalar}")
-            lines.append(self.vectors.broadcast(f"%argument{k}", scalar, f"%number{k}"))
+        for k in range(count):
+            lines.append(load(f"%given{k}", "double", "%numbers", k))
+            lines.append(f"%narrow{k} = {narrow} double %given{k} to {scalar}")
+            lines.append(self.vectors.broadcast(f"%number{k}", scalar, f"%narrow{k}"))
+        for k, stream in enumerate(self.step.streams):
+            lines.append(load(array := f"%stream{k}", "ptr", "%streams", FIRST_STREAM + k))
+            if stream.place >= Place.CALLER:
+                lines.append(load(array := f"%array{k}", "ptr", f"%stream{k}", chunk.leaf))
+            element, start = self.storage[stream].element, chunk.start(stream.place)
+            lines.append(f"%p{k} = getelementptr {element}, ptr {array}, i64 {start}")
+            if stream.place is Place.VECTOR:
+                lines.append(f"%own{k} = load {element}, ptr %p{k}")
+                lines.append(self.vectors.broadcast(f"%vector{k}", element, f"%own{k}"))
         return lines
 
     def _body(self, block: str, masked: bool) -> list[str]:
         step, vectors = self.step, self.vectors
         F, B, mask = self.spellings["F"], self.spellings["B"], "%mask" if masked else None
-        number = {s: k for k, s in enumerate(step.streams) if s.kind != "vector"}
+        number = {s: k for k, s in enumerate(step.streams) if s.place is not Place.VECTOR}
         at = {stream: f"%{block}.p{k}" for stream, k in number.items()}
         lines = [
             f"{at[stream]} = getelementptr {self.storage[stream].element}, ptr %p{k}, i64 %loop.i"
             for stream, k in number.items()
         ]
         values: list[str] = []
-        for i, (operation, operands, detail) in enumerate(step.instructions):
+        for i, (op, operands) in enumerate(step.instructions):
             value = f"%{block}.{i}"
-            if operation == "constant":
-                value = vectors.constant(detail)
-            elif operation == "argument":
-                value = f"%argument{detail}"
-            elif operation == "load" and detail.kind == "vector":
-                value = f"%vector{step.streams.index(detail)}"
-            elif operation == "load":
-                lines += self.storage[detail].load(value, at[detail], mask)
-            else:
-                lines += self._operation(operation, value, [values[j] for j in operands])
+            match op:
+                case Number(position):
+                    value = f"%number{position}"
+                case Stream(Place.VECTOR):
+                    value = f"%vector{step.streams.index(op)}"
+                case Stream():
+                    lines += self.storage[op].load(value, at[op], mask)
+                case Operation():
+                    lines += self._operation(op, value, [values[j] for j in operands])
+                case _:
+                    value = vectors.constant(op)
             values.append(value)
 
         for pointer in at.values() if step.sums and not masked else ():
@@ -150,13 +162,13 @@ class _Kernel:
             lines.append(f"%{block}.sum{k} = fadd {self.wide} %sum{k}, %{block}.wide{k}")
         return lines
 
-    def _operation(self, name: str, result: str, operands: list[str]) -> list[str]:
-        if template := OPERATIONS[name].llvm:
-            text = template.format(*operands, r=result, **self.spellings)
+    def _operation(self, operation: Operation, result: str, operands: list[str]) -> list[str]:
+        if operation.llvm:
+            text = operation.llvm.format(*operands, r=result, **self.spellings)
             return list(map(str.strip, text.splitlines()))
-        if name == "root":
-            return root_lines(self.vectors, result, *operands)
-        return Storage(name.removeprefix("round_to_"), self.vectors).round(result, *operands)
+        if operation.rounds_to:
+            return Storage(operation.rounds_to, self.vectors).round(result, *operands)
+        return root_lines(self.vectors, result, *operands)
 
     def _add_lanes(self, k: int) -> list[str]:
         """Fold a sum's lanes pairwise, in a fixed order, and store it."""

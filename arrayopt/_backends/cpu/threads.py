@@ -2,26 +2,23 @@
 
 import atexit
 import ctypes
+import functools
 import os
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..._tracing.passes import Launch
-from ..backend import Table
-from . import sharing
+from ..._arrays.types import Indices
+from . import workers
 from .jit import NativeCode, once, python_api
-from .launch import Job, launcher
-from .pacer import Pacer
+from .launch import Job
+from .numpy_abi import address_of
 
 MAX_THREADS = 64
 ELEMENTS_PER_THREAD = 1 << 15
 """A thread is worth calling when it gets at least this many."""
-MOST_ELEMENTS_ALONE = 1 << 19
-"""A larger job is always shared: it would not stay in one core's cache anyway."""
 ELEMENTS_WITH_GIL = 1 << 13
 """A job of up to this many is over too soon to be worth releasing the GIL for."""
 CHUNK_OVERHEAD = 128
@@ -36,33 +33,21 @@ def available_threads() -> int:
     return max(1, min(usable or 1, cap, MAX_THREADS))
 
 
-def plain_launcher(job: Job, size: int, *keep_alive: Any) -> Launch:
-    """Launches a job of this many elements as it stands, and starts no worker."""
-    job.releases_gil = size > ELEMENTS_WITH_GIL
-    return launcher().bind(job, keep_alive)
+def share(job: Job, lengths: Indices, cost: int = 1) -> Callable[[], None] | None:
+    """Give a job with chunks of these lengths as many threads as it is worth.
 
-
-def shared_launcher(job: Job, lengths: NDArray[np.int64], table: Table, *keep_alive: Any) -> Launch:
-    """Launches a job whose chunks have these lengths, on as many threads as it is worth."""
-    size = int(lengths.sum())
-    useful = size // ELEMENTS_PER_THREAD
+    If that is more than one, return a function to call before each launch, as a fork ends them.
+    """
+    size = cost * sum(lengths.tolist())
+    job.releases_gil, useful = size > ELEMENTS_WITH_GIL, size // ELEMENTS_PER_THREAD
     if useful < 2 or (count := min(useful, available_threads())) < 2:
-        return plain_launcher(job, size, keep_alive)
+        return None
     costs, pool = lengths + CHUNK_OVERHEAD, _pool()
-    shares = np.searchsorted(costs.cumsum() - costs / 2, np.linspace(0, costs.sum(), count + 1))
+    ends = costs.cumsum()
+    shares = np.searchsorted(ends - costs / 2, np.arange(count + 1) * (ends[-1] / count))
     job.threads = count
-    job.point_to(shares=shares, seats=pool.seats, share=pool.code.function("share"))
-    launch = plain_launcher(job, size, keep_alive)
-
-    def launch_on_pool(*arguments: Any) -> tuple[float, ...]:
-        if len(pool.workers) + 1 < count:  # a fork ends the workers
-            pool.staff(count)
-        return launch(*arguments)
-
-    if size > MOST_ELEMENTS_ALONE:
-        return launch_on_pool
-    table.pacer = table.pacer or Pacer()
-    return table.pacer.pace(job, launch_on_pool)  # type: ignore[no-any-return]
+    job.point_to(shares=shares, mailboxes=pool.memory, share=pool.code.function("share"))
+    return functools.partial(pool.staff, count)
 
 
 def _held_lock() -> int:
@@ -74,54 +59,56 @@ def _held_lock() -> int:
 class Pool:
     """Runs one job at a time; a caller who finds it busy works alone."""
 
-    workers: list[threading.Thread]
+    threads: list[threading.Thread]
 
     def __init__(self) -> None:
-        self.code = NativeCode(sharing.SOURCE)
+        self.code = NativeCode(workers.SOURCE)
         pointer, number, find = ctypes.c_void_p, ctypes.c_int64, self.code.function
         self._serve = ctypes.CFUNCTYPE(None, pointer, number)(find("serve").address)
         self._take = ctypes.CFUNCTYPE(ctypes.c_bool, pointer)(find("take").address)
         self._call_worker = ctypes.CFUNCTYPE(None, pointer, pointer, number)(
             find("call_worker").address
         )
-        memory = (sharing.Seat * (MAX_THREADS + 1))()
-        aligned = -ctypes.addressof(memory) % sharing.SEAT_BYTES
-        self.seats = (sharing.Seat * MAX_THREADS).from_buffer(memory, aligned)
+        memory = np.zeros((MAX_THREADS + 1) * workers.MAILBOX_BYTES, np.uint8)
+        self.memory = memory[-address_of(memory) % workers.MAILBOX_BYTES :]
+        self.mailboxes = (workers.Mailbox * MAX_THREADS).from_buffer(self.memory.data)
         self._reset()
         atexit.register(self._stop)
         if hasattr(os, "register_at_fork"):  # forking is safe only with no threads running
             os.register_at_fork(before=self._stop, after_in_child=self._reset)
 
-    def staff(self, threads: int) -> None:
+    def staff(self, count: int) -> None:
+        if len(self.threads) + 1 >= count:
+            return
         with self._lock:
-            for me in range(len(self.workers) + 1, threads):
-                self.seats[me].bell = self.seats[me].bell or _held_lock()
+            for me in range(len(self.threads) + 1, count):
+                self.mailboxes[me].wake_lock = self.mailboxes[me].wake_lock or _held_lock()
                 worker = threading.Thread(
-                    None, self._serve, "arrayopt", (self.seats, me), daemon=True
+                    None, self._serve, "arrayopt", (self.mailboxes, me), daemon=True
                 )
                 try:
                     worker.start()
                 except RuntimeError:  # no more threads are to be had; the caller does their share
                     return
-                self.workers.append(worker)
+                self.threads.append(worker)
 
     def _stop(self) -> None:
         with self._lock:
-            while not self._take(self.seats):  # another thread's job is under way
+            while not self._take(self.mailboxes):  # another thread's job is under way
                 time.sleep(0)
             try:
-                for me, worker in enumerate(self.workers, 1):
-                    self._call_worker(self.seats, None, me)
+                for me, worker in enumerate(self.threads, 1):
+                    self._call_worker(self.mailboxes, None, me)
                     worker.join()
-                self.workers = []
+                self.threads = []
             finally:
-                self.seats[0].status = sharing.WAITING
+                self.mailboxes[0].status = workers.WAITING
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self.workers = []
-        ctypes.memset(self.seats, 0, ctypes.sizeof(self.seats))
-        self.seats[0].bell = _held_lock()
+        self.threads = []
+        ctypes.memset(self.mailboxes, 0, ctypes.sizeof(self.mailboxes))
+        self.mailboxes[0].wake_lock = _held_lock()
 
 
 _pool = once(Pool)

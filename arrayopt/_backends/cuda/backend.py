@@ -1,150 +1,143 @@
 """Launches passes on CuPy arrays, on their own device and its current stream."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..._arrays.leaves import Leaf
 from ..._arrays.libraries import CuPy
 from ..._arrays.types import Array, cached
-from ..._tracing.passes import Launch, Pass
-from ..backend import Leaf, Store, Table
-from ..fused import FusedBackend, FusedRunner, Slab
-from ..runner import Runner
+from ..._tracing.passes import Pass
+from ..backend import Backend, Launch, Members
+from ..packed import SLOT, PackedRunner, PackedStore
 from . import source
 
 OPTIONS = ("--fmad=false",)
 """Without contraction, results round as they do on the CPU."""
 CAPACITIES = (16, 448)
-"""Up to this many addresses go with the launch, within the 4 KB that every device allows."""
-SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED = source.THREADS * source.LANES, 1 << 14, 4096
+"""Up to this many addresses go with the launch, if it then takes no more than `MOST_BYTES`."""
+MOST_BYTES = 4096
 MOST_SUMMING_BLOCKS = 1024
 """Bounds what the host reads and adds. A change alters how sums round."""
 
 
 @cached
-def _compile(cupy: Any, text: str, name: str = "kernel") -> Any:
+def _compile(cupy: ModuleType, text: str, name: str = "kernel") -> Any:
     return cupy.RawKernel(text, name, options=OPTIONS)
 
 
 @cached
-def _kernel(cupy: Any, step: Pass, capacity: int) -> Any:
+def _kernel(cupy: ModuleType, step: Pass, capacity: int) -> Any:
     return _compile(cupy, source.module({"kernel": step}, capacity=capacity))
 
 
-class CudaRunner(FusedRunner):
-    _uploaded: tuple[bytes, Array] = (b"", None)
+class CudaStore(PackedStore):
+    library: CuPy
 
-    def _upload(self, array: NDArray[np.int64]) -> Array:
-        return self.backend.library.adopt(array, self.like.device)
+    def new_slab(self, zeroed: bool) -> Array:
+        cupy = self.library.cupy
+        with self.library.on(self.device):
+            return (cupy.zeros if zeroed else cupy.empty)(self.offsets[-1], self.dtype)
+
+
+class CudaRunner(PackedRunner):
+    library: CuPy
+    shortest_chunk, longest_chunk, chunks_wanted = source.THREADS * source.LANES, 1 << 14, 4096
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # New memory for each change, since an earlier launch may not have read the old yet.
+        self._upload = functools.lru_cache(8)(functools.partial(_upload, self.library, self.like))
 
     @functools.cached_property
     def _chunks(self) -> tuple[Array, Array]:
-        """On the device: the chunks, and where those of each row start."""
-        chunks = self.chunks(SHORTEST_CHUNK, LONGEST_CHUNK, CHUNKS_WANTED)
-        starts = np.searchsorted(chunks[:, 4], np.arange(len(self.rows) + 1)).astype(np.int64)
-        return self._upload(chunks), self._upload(starts)
-
-    def _addresses_on_device(self) -> int:
-        """New memory for each change, since an earlier launch may not have read the old yet."""
-        current = self.table.addresses.tobytes()
-        if current != self._uploaded[0]:
-            self._uploaded = current, self._upload(self.table.addresses)
-        return int(self._uploaded[1].data.ptr)
-
-    def on_vectors(self, function: str, *operands: Any) -> Array:
-        with self.backend.library.on(self.like.device):
-            return getattr(self.backend.library.xp, function)(*operands)
+        """On the device: the chunks, and where those of each slot start."""
+        starts = np.searchsorted(self.chunks[:, SLOT], np.arange(len(self.leaves) + 1)).astype(
+            np.int64
+        )
+        adopt, device = self.library.adopt, self.like.device
+        return adopt(self.chunks, device), adopt(starts, device)
 
     def bind(self, step: Pass) -> Launch:
-        cupy, device, table = self.backend.library.cupy, self.like.device, self.table
-        capacity = next((size for size in CAPACITIES if len(table.addresses) <= size), 0)
-        kernel, chunks = _kernel(cupy, step, capacity), self._chunks[0]
-        blocks = max(1, len(chunks))
-        if self.is_sparse:  # the chunks differ at every step, and blocks take them in turn
-            blocks = min(MOST_SUMMING_BLOCKS, self.store.leaves[self.rows[0][1]].shape[0] or 1)
-        elif step.sums and not step.per_array_sums:
-            blocks = min(blocks, MOST_SUMMING_BLOCKS)
-        with cupy.cuda.Device(device):
+        table, columns, cupy = (
+            self.table,
+            [self.table.columns[name] for name in step.names.columns],
+            self.library.cupy,
+        )
+        fitting = (n for n in CAPACITIES if source.argument_dtype(step, n).itemsize <= MOST_BYTES)
+        capacity = next((n for n in fitting if len(table.addresses) <= n), 0)
+        kernel, layout = _kernel(cupy, step, capacity), source.argument_dtype(step, capacity)
+        with self.library.on(self.like.device):
             kernel.compile()
+            # If there are fewer CUDA blocks than chunks, they take them in turn.
+            blocks = max(1, len(self.chunks))
+            blocks = blocks if step.norm_count or step.stores else min(blocks, MOST_SUMMING_BLOCKS)
             partials = cupy.empty((blocks, len(step.sums)), np.float64)
 
-        # CuPy passes a structured array of one element by value.
-        packed = np.zeros(1, source.argument_dtype(step, capacity))
-        packed["chunks"], packed["chunk_count"] = chunks.data.ptr, len(chunks)
-        packed["partials"] = partials.data.ptr
-        columns = [table.columns[s.name] for s in step.streams if s.kind == "column"]
-        streams, numbers = packed["streams"][0], packed["numbers"][0, : step.argument_count]
-        addresses = packed["addresses"].reshape(-1)[: len(table.addresses)]
-        find_slabs, whole = self.slab_finder(step), step.whole_sums
-
-        def point_at_memory(vectors: Sequence[Array]) -> list[Array]:
-            memory = [*find_slabs(), *vectors]
-            streams[:] = columns + [array.data.ptr for array in memory]
-            return memory
-
-        fixed = point_at_memory(()) if self.in_place and not step.has_vectors else None
-
-        def launch(*arguments: Any) -> tuple[Any, ...]:
-            _held = point_at_memory(arguments[len(numbers) :]) if fixed is None else fixed
-            if self.is_sparse:
-                selected = self._upload(self.selected_chunks())
-                packed["chunks"], packed["chunk_count"] = selected.data.ptr, len(selected)
-            numbers[:] = arguments[: len(numbers)]
-            addresses[:] = table.addresses if capacity else self._addresses_on_device()
-            with cupy.cuda.Device(device):
-                kernel((blocks,), (source.THREADS,), (packed,))
-                per_array = self._add_rows(partials)[whole:] if step.per_array_sums else ()
-                if not whole:
-                    return per_array
-                rows = partials.get()  # the only wait
-            with np.errstate(all="ignore"):
-                return *rows.sum(axis=0).tolist()[:whole], *per_array
+        def launch(members: Members, numbers: bytes, *vectors: Array) -> Sequence[Any]:
+            chunks = self._chunks[0]
+            if step.is_sparse:
+                chunks = self.library.adopt(self.selected(members), self.like.device)
+            # CuPy passes a structured array of one element by value.
+            packed, on_device = np.zeros(1, layout), {"chunks": chunks, "partials": partials}
+            if any(members):  # otherwise every leaf takes the first row
+                on_device["members"] = self._upload(members)
+            if len(numbers) > layout["numbers"].itemsize:
+                on_device["more_numbers"] = self._upload(numbers)
+            else:
+                packed["numbers"][0, : len(numbers) // 8] = np.frombuffer(numbers)
+            if capacity:
+                packed["addresses"][0, : len(table.addresses)] = table.addresses
+            else:
+                on_device["addresses"] = self._upload(table.addresses.tobytes())
+            for name, array in on_device.items():
+                packed[name] = array.data.ptr
+            slabs, writes = self.slabs(step, members)
+            memory = [*vectors, *slabs]
+            packed["streams"][0] = [array.data.ptr for array in memory] + columns
+            packed["chunk_count"] = len(chunks)
+            if step.is_final:
+                return [(self._start, kernel, blocks, packed, on_device, memory), *writes]
+            self._start(kernel, blocks, packed)
+            return self._sums(step, partials)
 
         return launch
 
-    def _add_rows(self, partials: Array) -> tuple[Array, ...]:
+    def _start(self, kernel: Any, blocks: int, packed: Array, *pointed_to: object) -> None:
+        with self.library.on(self.like.device):
+            kernel((blocks,), (source.THREADS,), (packed,))
+
+    def _sums(self, step: Pass, partials: Array) -> Sequence[Any]:
+        norms = self._norms(partials)[step.total_count :] if step.norm_count else []
+        if not step.total_count:
+            return norms
+        with self.library.on(self.like.device), np.errstate(all="ignore"):
+            totals = partials.get().sum(axis=0)  # the only wait
+        return [*totals.tolist()[: step.total_count], *norms]
+
+    def _norms(self, partials: Array) -> list[Array]:
         """A vector of roots for each of a pass's sums."""
-        cupy, rows, sums = self.backend.library.cupy, len(self.rows), partials.shape[1]
-        totals = cupy.empty((sums, rows), self.dtype)
-        pointers = (array.data.ptr for array in (partials, self._chunks[1], totals))
-        packed = np.array([(*pointers, rows, sums)], source.ADD_ROWS_DTYPE)
+        cupy, leaves, count = self.library.cupy, len(self.leaves), partials.shape[1]
+        with self.library.on(self.like.device):
+            roots = cupy.empty((count, leaves), self.dtype)
+        pointers = (array.data.ptr for array in (partials, self._chunks[1], roots))
+        packed = np.array([(*pointers, leaves, count)], source.ADD_ROWS_DTYPE)
         kernel = _compile(cupy, source.add_rows_module(self.dtype), "add_rows")
-        kernel((-(-totals.size // source.THREADS),), (source.THREADS,), (packed,))
-        return tuple(totals[k] for k in range(sums))
+        self._start(kernel, -(-roots.size // source.THREADS), packed)
+        return [roots[k] for k in range(count)]
 
 
-class CudaBackend(FusedBackend):
-    name = "cuda"
+def _upload(library: CuPy, like: Leaf, data: bytes) -> Array:
+    return library.adopt(np.frombuffer(data, np.uint8), like.device)
+
+
+class CudaBackend(Backend):
+    store_type, runner_type, writes_by_address = CudaStore, CudaRunner, True
     library: CuPy
 
-    def __init__(self, library: CuPy) -> None:
-        super().__init__(library)
-        self.vectors = library
-
-    def runner(
-        self, table: Table, store: Store, rows: Sequence[tuple[int, int]], in_place: bool
-    ) -> Runner:
-        return CudaRunner(table, store, rows, in_place)
-
-    def slab_maker(self, size: int, like: Leaf) -> Callable[..., Slab]:
-        cupy = self.library.cupy
-
-        def make(zeroed: bool = False) -> Slab:
-            with cupy.cuda.Device(like.device):
-                return (cupy.zeros if zeroed else cupy.empty)(size, like.dtype)
-
-        return make
-
-    def empty(self, leaf: Leaf) -> Array:
-        with self.library.on(leaf.device):
-            return self.library.cupy.empty(leaf.shape, leaf.dtype, leaf.order)
-
-    def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
-        return lambda: list(map(self.empty, leaves))
-
-    def copy(self, target: Array, source: Array) -> None:
-        with self.library.on(self.library.device(target)):
-            target[...] = source
+    def empty(self, like: Leaf) -> Array:
+        with self.library.on(like.device):
+            return self.library.cupy.empty(like.shape, like.dtype, like.order)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..._tracing.operations import OPERATIONS
-from ..._tracing.passes import Pass
+from ..._tracing.operations import Operation
+from ..._tracing.passes import Number, Pass, Place, Stream
+from ..packed import Chunk
 
 THREADS = 256
 LANES = 4
 """The elements that a thread takes at a time."""
+NUMBERS_BY_VALUE = 32
 
 _PRELUDE = f"""
 const int THREADS = {THREADS}, LANES = {LANES};
@@ -118,15 +120,17 @@ extern "C" __global__ void add_rows(const add_rows_arguments a) {
 def argument_dtype(step: Pass, capacity: int) -> np.dtype[Any]:
     """The kernel's argument. `capacity` addresses go by value; at 0, it points to them instead.
 
-    An entry of `streams` is where a column starts among the addresses, or a slab's address.
+    An entry of `streams` is an array's address, or where a column starts among the addresses.
+    `members` is null if every leaf takes the first row of numbers, and `more_numbers` if they fit.
     """
     return np.dtype(
         [
-            ("chunks", "i8"),
-            ("chunk_count", "i8"),
-            ("partials", "i8"),
+            *(
+                (name, "i8")
+                for name in ("chunks", "chunk_count", "partials", "members", "more_numbers")
+            ),
             ("streams", "i8", (len(step.streams),)),
-            ("numbers", "f8", (max(1, step.argument_count),)),
+            ("numbers", "f8", (NUMBERS_BY_VALUE,)),
             ("addresses", "i8", (capacity,) if capacity else ()),
         ]
     )
@@ -136,7 +140,7 @@ def module(passes: Mapping[str, Pass], heading: str = "", capacity: int = 0) -> 
     stored = {stream.dtype for step in passes.values() for stream in step.streams}
     conversions = [text for dtype, text in _CONVERSIONS.items() if dtype in stored]
     kernels = [_kernel(name, step, capacity) for name, step in passes.items()]
-    kernels += {_add_rows(step.dtype) for step in passes.values() if step.per_array_sums}
+    kernels += {_add_rows(step.dtype) for step in passes.values() if step.norm_count}
     return "\n".join([textwrap.indent(heading, "// "), _PRELUDE, *conversions, *kernels])
 
 
@@ -161,20 +165,27 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
         for field in layout.names or ()
     ]
     addresses = "a.addresses" if capacity else "((const long long*)a.addresses)"
-    before = [f"const {scalar} n{k} = a.numbers[{k}];" for k in range(step.argument_count)]
-    pointers, loads, stores, after = [], [], [], []
+    chunk, count = Chunk(*Chunk._fields), step.number_count
+    number = "a.more_numbers ? ((const double*)a.more_numbers)[{0}] : a.numbers[{0}]"
+    before, loads, stores, after = [], [], [], []
+    pointers = [
+        *(f"const long long {name} = chunk[{k}];" for k, name in enumerate(chunk)),
+        "const int row = a.members ? ((const int*)a.members)[slot] : 0;",
+        "if (row < 0) continue;",
+        *(f"const {scalar} n{k} = {number.format(f'{count} * row + {k}')};" for k in range(count)),
+    ]
     for k, stream in enumerate(step.streams):
-        if stream.kind == "vector":
-            pointers.append(f"const {scalar} own{k} = ((const {scalar}*)a.streams[{k}])[chunk[4]];")
+        if stream.place is Place.VECTOR:
+            pointers.append(f"const {scalar} own{k} = ((const {scalar}*)a.streams[{k}])[slot];")
             continue
-        start = f"a.streams[{k}] + offset"
-        if stream.kind == "column":
-            first = "chunk[5]" if stream.name == "g" else "first"
-            start = f"{addresses}[a.streams[{k}] + leaf] + {first}"
+        is_callers = stream.place >= Place.CALLER
+        array = f"{addresses}[a.streams[{k}] + leaf]" if is_callers else f"a.streams[{k}]"
         stored = _c_type(stream.dtype)
-        pointers.append(f"{stored}* p{k} = ({stored}*){start};")
-        loads.append(f"Pack<{stored}> v{k}{'' if stream.written else f' = load(p{k} + i, count)'};")
-        stores += [f"store(p{k} + i, v{k}, count);"] if stream.written else []
+        pointers.append(f"{stored}* p{k} = ({stored}*){array} + {chunk.start(stream.place)};")
+        loads.append(
+            f"Pack<{stored}> v{k}{'' if stream.is_written else f' = load(p{k} + i, count)'};"
+        )
+        stores += [f"store(p{k} + i, v{k}, count);"] if stream.is_written else []
     if step.sums:
         before.append(f"double sums[{len(step.sums)}] = {{}};")
         after.append("store_sums(sums, (double*)a.partials);")
@@ -187,9 +198,7 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
 
 extern "C" __global__ void {name}(const {name}_arguments a) {{{block(before, 1)}
     for (long long c = blockIdx.x; c < a.chunk_count; c += gridDim.x) {{
-        const long long* chunk = (const long long*)a.chunks + 6 * c;
-        const long long leaf = chunk[0], first = chunk[1], length = chunk[2], offset = chunk[3];\
-{block(pointers, 2)}
+        const long long* chunk = (const long long*)a.chunks + {len(chunk)} * c;{block(pointers, 2)}
         for (long long i = threadIdx.x * LANES; i < length; i += THREADS * LANES) {{
             const int count = length - i < LANES ? length - i : LANES;{block(loads, 3)}
             #pragma unroll
@@ -202,23 +211,22 @@ extern "C" __global__ void {name}(const {name}_arguments a) {{{block(before, 1)}
 
 
 def _element(step: Pass, scalar: str) -> list[str]:
-    lines = []
-    for i, (operation, operands, detail) in enumerate(step.instructions):
+    lines, suffix = [], "f" * (scalar == "float")
+    for i, (op, operands) in enumerate(step.instructions):
         kind = scalar
-        if operation == "constant":
-            value = repr(detail)
-        elif operation == "argument":
-            value = f"n{detail}"
-        elif operation == "load" and detail.kind == "vector":
-            value = f"own{step.streams.index(detail)}"
-        elif operation == "load":
-            value = f"v{step.streams.index(detail)}.lane[j]"
-            value = f"widen({value})" if detail.dtype in _CONVERSIONS else value
-        else:
-            spelling = OPERATIONS[operation]
-            kind = "bool" if spelling.result == "b" else scalar
-            suffix = "f" if scalar == "float" else ""
-            value = spelling.cuda.format(*(f"e{j}" for j in operands), f=suffix)
+        match op:
+            case Number(position):
+                value = f"n{position}"
+            case Stream(Place.VECTOR):
+                value = f"own{step.streams.index(op)}"
+            case Stream():
+                value = f"v{step.streams.index(op)}.lane[j]"
+                value = f"widen({value})" if op.dtype in _CONVERSIONS else value
+            case Operation():
+                kind = "bool" if op.result == "b" else scalar
+                value = op.cuda.format(*(f"e{j}" for j in operands), f=suffix)
+            case _:
+                value = repr(op)
         lines.append(f"const {kind} e{i} = {value};")
     for stream, i in step.stores:
         value = f"narrow_to_{stream.dtype}(e{i})" if stream.dtype in _CONVERSIONS else f"e{i}"

@@ -1,0 +1,125 @@
+"""What a recorded program runs on, and its work on whole arrays between the passes."""
+
+import operator
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._arrays.dtypes import PARTS, from_pairs, to_pairs
+from .._arrays.errors import leaf_name
+from .._arrays.types import Array, Write
+from .backend import Launchers, Members
+
+
+class ByLeaf(dict[int, Any]):
+    """A value for each member of a block, by slot."""
+
+
+class Block:
+    """Some leaves of one store, which take one launch a pass. Each belongs to one of `cohorts`.
+
+    A vector is a dense array with one number for each slot of the store.
+    """
+
+    def __init__(self, launchers: Launchers, rows: Iterable[int], cohorts: Sequence[Any]) -> None:
+        self.launchers, self.runner, self.cohorts = launchers, launchers.runner, cohorts
+        self.members = Members(array("i", rows))
+
+    def by_leaf(self, values: Sequence[object]) -> ByLeaf:
+        """From a value for each cohort."""
+        return ByLeaf((slot, values[row]) for slot, row in self.members.rows.items())
+
+    # Vectors.
+
+    def as_vector(self, values: Any) -> Array:
+        store = self.runner.store
+        return store.vectors.adopt(np.asarray(values, self.runner.dtype), store.device)
+
+    def vector(self, field: str) -> Array:
+        store = self.runner.store
+        with store.vectors.on(store.device):  # a copy, as the commit changes the field in place
+            return store.readable(field).copy()
+
+    def on_vectors(self, function: str, *operands: Any) -> Array:
+        store, slots = self.runner.store, range(len(self.runner.leaves))
+        plain = [
+            self.as_vector([each.get(slot, 0) for slot in slots]) if type(each) is ByLeaf else each
+            for each in operands
+        ]
+        with store.vectors.on(store.device):
+            return getattr(store.vectors.xp, function)(*plain)
+
+    def entries(self, vector: Array) -> ByLeaf:
+        adopt, device = self.runner.library.adopt, self.runner.store.device
+        return ByLeaf((slot, adopt(vector[slot, ...], device)) for slot in self.members.rows)
+
+    def roots_of_sizes(self) -> Array:
+        return self._roots_of_sizes
+
+    @cached_property
+    def _roots_of_sizes(self) -> Array:
+        return self.as_vector(
+            np.sqrt([leaf.size * leaf.parts for leaf in self.runner.store.leaves])
+        )
+
+    @cached_property
+    def _slots(self) -> Array:
+        store = self.runner.store
+        return store.vectors.adopt(np.array(list(self.members.rows)), store.device)
+
+    # Functions on real arrays.
+
+    def summaries(self, field: str) -> ByLeaf:
+        return ByLeaf((slot, self.runner.store.read(field, slot)) for slot in self.members.rows)
+
+    def spilled(self, name: str) -> ByLeaf:
+        scratch, library = self.runner.scratch, self.runner.library
+        arrays = ByLeaf((slot, scratch.read(name, slot)) for slot in self.members.rows)
+        if self.runner.like.dtype not in PARTS:
+            return arrays
+        with library.on(scratch.device):
+            return ByLeaf((slot, to_pairs(library.xp, each)) for slot, each in arrays.items())
+
+    def call(self, function: Callable[..., Any], count: int, *arguments: Any) -> list[ByLeaf]:
+        results, store = [ByLeaf() for _ in range(count)], self.runner.store
+        with store.library.on(store.device):
+            for slot in self.members.rows:
+                try:
+                    result = function(*[a[slot] if type(a) is ByLeaf else a for a in arguments])
+                except (TypeError, ValueError) as error:
+                    error.args = (f"{leaf_name(store.leaves[slot].path)}: {error}",)
+                    raise
+                if len(values := result if isinstance(result, tuple) else (result,)) != count:
+                    raise TypeError(
+                        f"{function.__name__} returns {len(values)} values; say so in its return "
+                        "annotation, as in -> tuple[Array, Summary]"
+                    )
+                for each, value in zip(results, values, strict=True):
+                    each[slot] = value
+        return results
+
+    def fill(self, name: str, results: ByLeaf) -> None:
+        scratch, library = self.runner.scratch, self.runner.library
+        with library.on(scratch.device):
+            for slot, result in results.items():
+                leaf = scratch.leaves[slot]
+                if result.shape != (shape := (*leaf.shape, 2) if leaf.parts == 2 else leaf.shape):
+                    result = library.xp.broadcast_to(result, shape)
+                if leaf.parts == 2:
+                    result = from_pairs(library.xp, result, library.dtype(leaf.dtype))
+                scratch.write(name, slot, result)
+
+    def storing(self, field: str, value: Array | ByLeaf) -> list[Write]:
+        """For a field that is not kept for each element."""
+        store = self.runner.store
+        memory = store.writable(field)
+        if isinstance(value, ByLeaf):
+            copies = [(slot, store.own_copy(field, each)) for slot, each in value.items()]
+            return [(operator.setitem, memory, *copy) for copy in copies]
+        if self.members.is_everyone:
+            return [store.vectors.assigning(memory, ..., value)]
+        with store.vectors.on(store.device):
+            return [store.vectors.assigning(memory, self._slots, value.take(self._slots))]

@@ -1,0 +1,124 @@
+"""What the compiled back ends share: packed state, and work cut into chunks."""
+
+import itertools
+import math
+import operator
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._arrays.dtypes import state_dtype
+from .._arrays.fields import ELEMENTWISE, Extent, StateField
+from .._arrays.types import Array, Indices, Write
+from .._tracing.passes import Pass, Place
+from .backend import Members, Runner
+from .store import Store
+
+ALIGNMENT = 16
+"""Each leaf's state starts at a multiple of this many elements."""
+
+T = TypeVar("T")
+
+
+class Chunk(NamedTuple, Generic[T]):
+    """The part of a leaf that one thread or CUDA block takes, counted in real numbers."""
+
+    leaf: T
+    """Its position in the table."""
+    slot: T
+    first: T
+    length: T
+    offset: T
+    """Where `first` is in the slabs."""
+    first_in_rows: T
+    """Where it is in a row-sparse gradient."""
+
+    def start(self, place: Place) -> T:
+        """Where the chunk starts in a stream."""
+        starts = {Place.VECTOR: self.slot, Place.CALLER: self.first, Place.ROWS: self.first_in_rows}
+        return starts.get(place, self.offset)
+
+
+SLOT, LENGTH = map(Chunk._fields.index, ("slot", "length"))
+"""Columns of a table with a row for each chunk."""
+
+
+class PackedStore(Store, ABC):
+    """A field with a number for each element is one *slab*, so a pass needs one address for it.
+
+    Users see only views, and so cannot free or resize the memory that kernels write to.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.sizes = [math.prod(leaf.shape) for leaf in self.leaves]
+        self.offsets = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in self.sizes)]
+        self.dtype = np.dtype(state_dtype(self.leaves[0].dtype))
+
+    @abstractmethod
+    def new_slab(self, zeroed: bool) -> Array: ...
+
+    def _zeros(self, field: StateField) -> Any:
+        return (
+            self.new_slab(zeroed=True) if field.extent is Extent.ELEMENTS else super()._zeros(field)
+        )
+
+    def _copy(self, name: str) -> Any:
+        if self.fields.get(name, ELEMENTWISE).extent is not Extent.ELEMENTS:
+            return super()._copy(name)
+        slab = self.new_slab(zeroed=False)
+        slab[...] = self.memory[name]
+        return slab
+
+    def read(self, name: str, slot: int) -> Array:
+        if self.fields.get(name, ELEMENTWISE).extent is not Extent.ELEMENTS:
+            return super().read(name, slot)
+        leaf, start = self.leaves[slot], self.offsets[slot]
+        flat = self.readable(name)[start : start + self.sizes[slot]]
+        return flat.reshape(leaf.shape, order=leaf.order)
+
+
+class PackedRunner(Runner):
+    store: PackedStore
+    shortest_chunk: int
+    longest_chunk: int
+    chunks_wanted: int
+
+    @cached_property
+    def chunks(self) -> Indices:
+        """They depend only on the shapes, so neither do sums depend on who computes which."""
+        store, parts, numbers = self.store, self.like.parts, list[int]()
+        length = 1 << (parts * sum(store.sizes) // self.chunks_wanted).bit_length()
+        length = min(max(length, self.shortest_chunk), self.longest_chunk)
+        for slot, leaf in enumerate(self.leaves):
+            size, offset = parts * store.sizes[slot], parts * store.offsets[slot]
+            for first in range(0, size, length):
+                numbers += Chunk(leaf, slot, first, min(length, size - first), offset + first, 0)
+        return np.array(numbers, np.int64).reshape(-1, len(Chunk._fields))
+
+    def selected(self, members: Members) -> Indices:
+        """A chunk for each row that this step's sparse gradients have."""
+        tables, store, parts = [], self.store, self.like.parts
+        for slot in members.rows:
+            leaf, width = self.leaves[slot], parts * math.prod(store.leaves[slot].shape[1:])
+            rows = np.arange(len(first := self.table.selections[leaf] * width))
+            chunks = Chunk[Indices | int](
+                leaf, slot, first, width, first + parts * store.offsets[slot], rows * width
+            )
+            tables.append(table := np.empty((len(rows), len(chunks)), np.int64))
+            for i, column in enumerate(chunks):
+                table[:, i] = column
+        return np.concatenate(tables)
+
+    def slabs(self, step: Pass, members: Members | None = None) -> tuple[list[Array], list[Write]]:
+        """The memory behind a pass's streams of state and scratch, and how the store takes it."""
+        store, (read, written, scratch, _), writes = self.store, step.names, []
+        slabs = list(map(store.readable, read))
+        renews = not self.in_place and members and members.is_everyone and not step.is_sparse
+        for name in written:
+            slabs.append(store.new_slab(zeroed=False) if renews else store.writable(name))
+            if renews:  # every element is written, so nothing need be copied
+                writes.append((operator.setitem, store.memory, name, slabs[-1]))
+        return slabs + list(map(self.scratch.readable, scratch)) if scratch else slabs, writes

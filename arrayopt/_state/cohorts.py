@@ -1,0 +1,64 @@
+"""How far the leaves of a run have come, and the Python values of their rules."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+from .._policy.signature import RuleSignature
+
+Key: TypeAlias = int | str
+"""Of a rule's Python values: the number of the cohort that owns them, or the name of a tuner."""
+Values: TypeAlias = tuple[Any, ...] | list[Any]
+"""A tuner's end with its count of steps. Those that were just loaded are a list of plain data."""
+
+
+class Cohort(NamedTuple):
+    """Leaves whose steps take the same numbers. Any that have come equally far share one."""
+
+    steps: int = 0
+    averaged: int | None = None
+    """The iterates in their average, if they keep one."""
+    key: Key = ""
+    moves: bool = False
+    """If so, both counts have risen with the run's since `State.since`."""
+    group: int = 0
+
+    def after(self, elapsed: int) -> "Cohort":
+        return Cohort(*self.counts_after(elapsed), self.key, self.moves, self.group)
+
+    def counts_after(self, elapsed: int) -> tuple[int, int | None]:
+        """`steps` and `averaged`, once the run has taken that many more."""
+        gain = elapsed if self.moves else 0
+        return self.steps + gain, None if self.averaged is None else self.averaged + gain
+
+
+def typed_values(stored: Values | None, rule: RuleSignature) -> tuple[Any, ...]:
+    """Stored values, less any count, as the rule's own types; or those that it starts with."""
+    defaults = tuple(rule.scalar_defaults.values())
+    if stored is None:
+        return defaults
+    if len(stored) - len(defaults) not in (0, 1):
+        raise ValueError(f"the state has {len(stored)} values, and {rule.name} {len(defaults)}")
+    return (
+        stored[: len(defaults)] if type(stored) is tuple else tuple(map(_typed, stored, defaults))
+    )
+
+
+def _typed(value: Any, like: object) -> object:
+    """Undo `plain`, taking types from a rule's default values and never from the data."""
+    if hasattr(like, "_fields"):
+        return type(like)(
+            **{name: _typed(value[name], getattr(like, name)) for name in like._fields}
+        )
+    if isinstance(like, tuple):
+        return tuple(map(float, value))
+    if not isinstance(value, int | float):
+        raise TypeError(f"{value!r} is not a number")
+    return value
+
+
+def plain(value: Any) -> Any:
+    """Named tuples as dicts and tuples as lists, all copied."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: plain(entry) for key, entry in value.items()}
+    return list(map(plain, value)) if isinstance(value, tuple | list) else value

@@ -1,0 +1,202 @@
+"""The options that every policy takes. Each is written once, here, on stand-ins."""
+
+import math
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from .._arrays.dtypes import PARTS, from_pairs, part_dtype, precision, to_pairs
+from .._arrays.fields import ELEMENTWISE
+from .._arrays.leaves import Leaf, adopt, check_like
+from .._arrays.libraries import NUMPY, library_of
+from .._arrays.types import Array, Traced
+from .._policy.settings import Family
+from .._policy.signature import by_field
+from .._tracing.graph import Scope
+from .._tracing.passes import Stream
+from .._tracing.trace import Trace
+from .checks import G, X
+from .refusals import BadGradient, SquareOverflows
+
+
+class Recipe(NamedTuple):
+    """All that a recorded function depends on."""
+
+    function: Callable[..., object]
+    """Written for one leaf. It takes `Options`, and then any inputs that its caller passes."""
+    family: Family
+    dtype: str
+    shown_dtype: str
+    gives_change: bool = False
+    columns: tuple[Stream, ...] = ()
+
+
+class Options:
+    """`policy` and `wrapper` have the fields of the leaves' group, mostly as stand-ins."""
+
+    def __init__(self, trace: Trace, recipe: Recipe) -> None:
+        self.trace, self.recipe, family, dtype = trace, recipe, recipe.family, recipe.dtype
+        self.cohort, first_cohort = trace.cohort(), trace.item(trace.input("cohorts"), 0)
+        values = dict(family.form.switches) | {
+            key: trace.load(str(key)) for key in family.form.arrays
+        }
+        for i, key in enumerate(family.form.numbers):
+            cohort = self.cohort if i in family.differing else first_cohort
+            values[key] = trace.item(trace.item(trace.input("numbers"), cohort.group), i)
+        self.policy, self.wrapper = (
+            SimpleNamespace(**by_field({k: v for k, v in values.items() if k.is_wrappers is which}))
+            for which in (False, True)
+        )
+        self.stored_x, self.limits = trace.load(X), np.finfo(precision(dtype))
+        self.xp = array_namespace(self.stored_x)
+        self.is_narrow = part_dtype(dtype) != precision(dtype)
+        self.largest = float(np.finfo("float16" if dtype == "float16" else self.limits.dtype).max)
+        self.checks = self.policy.nonfinite != "propagate"
+
+    # On the gradient.
+
+    def accumulated(self, held: Traced) -> tuple[Traced, bool]:
+        """The mean of the gradients since the last step, and whether a step is due."""
+        trace, wanted = self.trace, self.policy.accumulate
+        terms = [trace.load_state("accumulated")] if held else []
+        terms += [trace.load(G)] if G in trace.columns else []
+        total, is_due = sum(terms[1:], terms[0]), wanted == 1 or bool(held >= wanted - 1)
+        if held or not is_due:
+            trace.store_state("accumulated", self.xp.zeros_like(total) if is_due else total)
+        return total / (held + 1) if held else total, is_due
+
+    def descending(self, g: Traced) -> Traced:
+        return -g if self.policy.maximize else g
+
+    def decaying(self, x: Traced) -> Traced | None:
+        """What weight decay acts on, if there is any. Without decay, x may be infinite."""
+        decay = self.policy.weight_decay
+        if not self.trace.holds_for(any, decay):
+            return None
+        return self.xp.where(self._spread(decay) == 0, 0.0, x) if self.trace.varies(decay) else x
+
+    def checked_and_clipped(
+        self, g: Traced, decaying: Traced | None
+    ) -> tuple[Traced, Traced | None]:
+        """With its norm before `clip_norm`, if that was needed. `decaying` will be added to it."""
+        trace, policy = self.trace, self.policy
+        if policy.clip_value is not None:
+            if self.checks:  # clipping would hide an infinity
+                trace.require(trace.sum(0 * g) < math.inf, BadGradient())
+            g = self._within(g, -policy.clip_value, policy.clip_value)
+        clips = policy.clip_norm is not None
+        if not (self.checks or clips):
+            return g, None
+        squares = self.checks and self.recipe.family.form.policy_type.squares_gradient
+        # Asked for first, so that it shares the gradient's pass.
+        x_norm = self._norm(decaying) if squares and decaying is not None else None
+        bound = norm = self._norm(g) if squares and not clips else self._careful_norm(g, clips)
+        if self.checks:
+            trace.require(norm < math.inf, BadGradient())
+        if clips:
+            factor = trace.pure(_clip_factor, *trace.pool(Scope.MODEL, norm), policy.clip_norm)
+            # A tiny factor would lose its digits in float32.
+            g = g * factor**0.5 * factor**0.5 if factor < 1e-30 else g * factor
+            bound = norm * factor
+        if squares:
+            bound = bound if x_norm is None else bound + policy.weight_decay * x_norm
+            trace.require(bound <= math.sqrt(self.limits.max), SquareOverflows())
+        return g, norm
+
+    def _norm(self, array: Traced) -> Traced:
+        return self.trace.sum(array * array) ** 0.5
+
+    def _careful_norm(self, g: Traced, minds_underflow: bool) -> Traced:
+        """The norm, even where the squares leave the dtype's range. That case takes more passes."""
+        if (norm := self._norm(g)) == math.inf:
+            unit = 2.0**64
+        elif minds_underflow and norm < 1e-15:
+            unit = 2.0**-64
+        else:
+            return norm
+        size = self.trace.sum(abs(g := g / unit))
+        return self._norm(g / size) * size * unit if sys.float_info.min < size < math.inf else size
+
+    # On the step, and on the new parameter.
+
+    def scaled(self, change: Traced) -> Traced:
+        scale = self.policy.lr_scale
+        is_array = "lr_scale" in self.trace.columns
+        return scale * change if is_array or self.trace.holds_for(any, scale != 1.0) else change
+
+    def bounded(self, x: Traced) -> Traced:
+        return self._within(x, *self.policy.bounds)
+
+    def free_part(self, x: Traced, g: Traced) -> Traced:
+        """Of a gradient, what neither a zero `lr_scale` nor a bound keeps x from following."""
+        g = self.xp.where(self.scaled(self._spread(1)) == 0, 0.0, g)
+        low, high = (None if limit is None else x - limit for limit in self.policy.bounds)
+        return self._within(g, high, low)
+
+    def projected(self, x: Traced) -> Traced:
+        if self.policy.project is None:
+            return x
+        [new] = self.trace.call_on_arrays(
+            _project, [ELEMENTWISE], [self.policy.project, x, self.recipe.dtype]
+        )
+        return self.xp.where(new == self.rounded(x), x, new) if self.is_narrow else new
+
+    def add_to_average(self, iterate: Traced, steps: Traced) -> None:
+        """This is the last of `steps` since the cohort was formed."""
+        if (decay := self.policy.average) is not None:
+            count, average = self.cohort.averaged + steps, self.trace.load_state("average")
+            weight = 1 / count if isinstance(decay, str) else (1 - decay) / (1 - decay**count)
+            self.trace.store_state("average", self.flushed(average + weight * (iterate - average)))
+
+    # What a dtype can hold.
+
+    def rounded(self, value: Traced) -> Traced:
+        return self.trace.apply(f"round_to_{self.recipe.dtype}", value) if self.is_narrow else value
+
+    def exact_x(self) -> Traced:
+        """A 16-bit x with what rounding took from it, unless the caller has changed x since."""
+        if not self.is_narrow:
+            return self.stored_x
+        exact = self.stored_x + self.trace.load_state("remainder")
+        return self.xp.where(self.rounded(exact) == self.stored_x, exact, self.stored_x)
+
+    def count_near_overflow(self) -> Traced:
+        """Only float16 is narrow enough for ordinary steps to carry x out of its range."""
+        if self.recipe.dtype != "float16" or not self.checks:
+            return 0
+        return self.trace.sum(self.xp.where(abs(self.stored_x) < self.largest / 4, 0.0, 1.0))
+
+    def flushed(self, value: Traced) -> Traced:
+        """A decaying subnormal number never reaches zero, and slows some processors for good."""
+        return self.xp.where(abs(value) < self.limits.smallest_normal, 0.0, value)
+
+    def _within(self, value: Traced, low: Traced | None, high: Traced | None) -> Traced:
+        """Limits are never NaN, so this needs fewer instructions than `maximum` does."""
+        value = value if low is None else self.xp.where(value < low, low, value)
+        return value if high is None else self.xp.where(value > high, high, value)
+
+    def _spread(self, number: Traced) -> Traced:
+        return self.xp.full_like(self.stored_x, number)
+
+
+def _clip_factor(norm: float, limit: float) -> float:
+    return 1.0 if norm <= limit else limit / norm
+
+
+def _project(function: Callable[[Array], Array], x: Array, dtype: str) -> Array:
+    """Call the user's function in the parameter's own dtype, and check what it gives."""
+    library, name = library_of(x) or NUMPY, "the result of project"
+    x = (
+        from_pairs(library.xp, x, library.dtype(dtype))
+        if dtype in PARTS
+        else library.astype(x, dtype)
+    )
+    leaf = Leaf("", tuple(x.shape), dtype, "C", library.device(x))
+    new = adopt(library, leaf, name, given := function(library.plain(x)))
+    check_like(leaf, name, given, new)
+    new = library.astype(new, dtype)
+    return to_pairs(library.xp, new) if dtype in PARTS else new

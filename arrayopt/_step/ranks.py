@@ -1,0 +1,85 @@
+"""How the processes of a parallel step add their sums, and agree to take it or to refuse it."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._arrays.errors import NonFiniteError
+from .refusals import BadGradient
+
+INLINE_VALUES = 62
+"""What the first allreduce carries itself. More takes a second one."""
+
+
+class Ranks:
+    """For one step. Every exchange begins with an allreduce of one fixed size.
+
+    So a rank that fails anywhere before the commit joins just one more exchange, which is the next
+    that the others reach, and all of them then raise.
+    """
+
+    def __init__(self, comm: Any, is_sharded: bool, signature: object) -> None:
+        self.comm, self.is_sharded, self._is_settled = comm, is_sharded, False
+        self.signature = signature
+        """What every rank must agree on at the next exchange."""
+
+    def norms(self, pieces: ArrayLike) -> NDArray[np.float64]:
+        """Of whole arrays, from those of each rank's pieces."""
+        own = np.asarray(pieces, np.float64)
+        with np.errstate(all="ignore"):  # one of the three scales keeps each square in range
+            scales = np.array([[2.0**600], [1], [2.0**-600]])
+            squares = self.add(np.ravel((scales * own.ravel()) ** 2))
+            tiny, plain, huge = np.sqrt(squares.reshape(3, -1)) / scales
+            whole = np.where(plain == math.inf, huge, np.where(plain < 1e-150, tiny, plain))
+        return np.reshape(whole, own.shape)
+
+    def confirm(self, norm: float | None) -> float | None:
+        """The last exchange before the commit. It gives the whole gradient's norm."""
+        whole, self._is_settled = float(self.norms(norm or 0)), True
+        return whole if self.is_sharded and norm is not None else norm
+
+    def fail(self, failure: Exception) -> None:
+        """Tell the others, unless they know. A `BadGradient` has them all skip the step."""
+        if not self._is_settled:
+            self.add([], failure)
+
+    def add(
+        self, values: Sequence[float] | NDArray[np.float64], failure: Exception | None = None
+    ) -> NDArray[np.float64]:
+        """Add `values` over the ranks, unless one of them has failed."""
+        own = np.zeros(2 + max(INLINE_VALUES, len(values)))
+        own[:2] = failure is not None, zlib.crc32(repr((self.signature, len(values))).encode())
+        own[2 : 2 + len(values)] = values
+        total, cut = np.empty_like(own), 2 + INLINE_VALUES
+        self.comm.Allreduce(own[:cut], total[:cut])
+        if total[0]:
+            self._share_failure(failure)
+        elif total[1] != own[1] * self.comm.size:
+            self._is_settled = True
+            raise ValueError(
+                "the ranks disagree on the step count, the policy, the paths or dtypes, or "
+                + (
+                    "which gradients are None"
+                    if self.is_sharded
+                    else "the shapes or the starting values"
+                )
+            )
+        elif len(own) > cut:
+            self.comm.Allreduce(own[cut:], total[cut:])
+        return total[2 : 2 + len(values)]
+
+    def _share_failure(self, own: Exception | None) -> None:
+        """Raise another rank's error. A rank with an error of its own raises that itself."""
+        self._is_settled, is_error = True, not isinstance(own, BadGradient | None)
+        kinds = (NonFiniteError, ValueError, TypeError, RuntimeError)
+        kind = next((kind for kind in kinds if isinstance(own, kind)), RuntimeError)
+        errors = self.comm.allgather((kind, str(own)) if is_error else None)
+        for rank, error in enumerate([] if is_error else errors):
+            if error:
+                raise error[0](f"on rank {rank}: {error[1]}")
+        if own is None:
+            raise BadGradient
