@@ -38,37 +38,19 @@ def write(file: File, header: Any, arrays: Arrays) -> None:
         **arrays,
     }
     if not isinstance(file, str | os.PathLike):
-        return _write(file, members)
+        return np.savez(file, **members)
     target = Path(file).resolve()  # a link keeps pointing at the checkpoint
     draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as stream:
             if target.exists():
                 shutil.copymode(target, draft)
-            _write(stream, members)
+            np.savez(stream, **members)
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _write(stream: IO[bytes], arrays: Arrays) -> None:
-    """What `np.savez` writes, without its copy of the data and its header made anew each time."""
-    with zipfile.ZipFile(stream, "w") as members:
-        for name, array in arrays.items():
-            data = array.ravel("A").view(np.uint8).data
-            with members.open(f"{name}.npy", "w", force_zip64=True) as member:
-                member.write(_spelt_header(array.shape, array.flags.fnc, array.dtype.str))
-                for start in range(0, len(data), _PIECE):
-                    member.write(data[start : start + _PIECE])
-
-
-@cached
-def _spelt_header(shape: tuple[int, ...], fortran: bool, dtype: str) -> bytes:
-    fields = {"descr": dtype, "fortran_order": fortran, "shape": shape}
-    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
-    return header.getvalue()
 
 
 @cached

@@ -85,16 +85,9 @@ class Network(NamedTuple):
         return values
 
     def loss_and_grads(
-        self,
-        X: Any,
-        targets: Array,
-        weights: Array | None,
-        total: float,
-        alpha: float,
-        decay: float,
+        self, X: Any, targets: Array, weights: Array | None, total: float, alpha: float
     ) -> tuple[Array, dict[str, list[Array]]]:
-        """The loss with its penalty, summed over a batch of weight `total`; and its mean's slope,
-        in which the penalty is `decay` times the weights."""
+        """The loss with its penalty, summed over a batch of weight `total`, and its mean's slope."""
         xp, (*inputs, scores) = self.xp, self.forward(X)
         losses, delta = _losses_and_errors(xp, self.kind, scores, targets)
         if weights is not None:
@@ -108,8 +101,7 @@ class Network(NamedTuple):
             if alpha:
                 flat = xp.reshape(coef, (-1,))
                 loss = loss + alpha / 2 * (flat @ flat)
-            if decay:
-                grad += decay * coef
+                grad += alpha / total * coef
             coef_grads.append(grad)
             intercept_grads.append(xp.sum(delta, axis=0))
             if i:

@@ -16,33 +16,13 @@ from .._arrays.libraries import NUMPY, Library, library_of
 from .._arrays.types import Array
 from .._optimizer import Optimizer
 from .._policy.fields import own_copy
-from .._policy.policy import Policy, Wrapper, check_policy_argument, rule_decays
+from .._policy.policy import Policy, check_policy_argument
 from ..driver.batches import minibatches, row_taker
 from ..driver.callbacks import Plateau
 from ..driver.objective import copy_of, is_finite
 from ..rules import Adam
 from ._base import BaseMLP, on_host
 from ._network import Network, initial_layers
-
-_PENALISED = "coefs/*"
-
-
-def _can_add_the_penalty(policy: Policy) -> bool:
-    """Whether the policy's own L2 decay, which is fused, would do exactly what `alpha` does."""
-    used = (
-        "weight_decay",
-        "decoupled_weight_decay",
-        "maximize",
-        "clip_value",
-        "clip_norm",
-        "groups",
-    )
-    return not (
-        isinstance(policy, Wrapper)
-        or rule_decays(type(policy))
-        or policy.accumulate > 1
-        or any(getattr(policy, name) for name in used)
-    )
 
 
 class TrainedMLP(BaseMLP):
@@ -90,8 +70,6 @@ class TrainedMLP(BaseMLP):
         elif units[1:] != [coef.shape[1] for coef in self.coefs_]:
             raise ValueError(f"the layers would now have sizes {units}, so training cannot go on")
         self.optimizer_.policy = own_copy(policy)
-        if self.alpha and _can_add_the_penalty(policy):
-            self.optimizer_.policy.groups = {_PENALISED: {"weight_decay": np.zeros(())}}
         self.coefs_ = [self._beside(library, X, coef) for coef in self.coefs_]
         self.intercepts_ = [self._beside(library, X, b) for b in self.intercepts_]
         try:
@@ -163,18 +141,13 @@ class TrainedMLP(BaseMLP):
     def _epoch(self, library: Library, network: Network, params: Any, batches: Any) -> float:
         """Return the mean loss."""
         loss_sum, weight_sum, alpha = 0.0, 0.0, float(self.alpha)
-        groups: Any = self.optimizer_.policy.groups
-        is_fused = alpha and _can_add_the_penalty(self.optimizer or Adam())
         for X, targets, weights in batches:
             total = float(targets.shape[0] if weights is None else weights.sum())
             if not total:
                 continue
             if weights is not None:
                 weights = self._beside(library, targets, weights[:, None])
-            if is_fused:
-                groups[_PENALISED]["weight_decay"][...] = alpha / total
-            decay = 0 if is_fused else alpha / total
-            loss, grads = network.loss_and_grads(X, targets, weights, total, alpha, decay)
+            loss, grads = network.loss_and_grads(X, targets, weights, total, alpha)
             self.optimizer_.step(params, grads)
             del grads  # so that its memory, still in the cache, serves the next batch
             loss_sum, weight_sum = loss_sum + loss, weight_sum + total

@@ -19,6 +19,8 @@ from .numpy_abi import address_of
 MAX_THREADS = 64
 ELEMENTS_PER_THREAD = 1 << 15
 """A thread is worth calling when it gets at least this many."""
+FEWEST_TO_SHARE = 1 << 17
+"""Below this, moving the arrays between caches can cost a training loop more than sharing saves."""
 ELEMENTS_WITH_GIL = 1 << 13
 """A job of up to this many is over too soon to be worth releasing the GIL for."""
 CHUNK_OVERHEAD = 128
@@ -40,7 +42,7 @@ def share(job: Job, lengths: Indices, cost: int = 1) -> Callable[[], None] | Non
     """
     size = cost * sum(lengths.tolist())
     job.releases_gil, useful = size > ELEMENTS_WITH_GIL, size // ELEMENTS_PER_THREAD
-    if useful < 2 or (count := min(useful, available_threads())) < 2:
+    if size < FEWEST_TO_SHARE or (count := min(useful, available_threads())) < 2:
         return None
     costs, pool = lengths + CHUNK_OVERHEAD, _pool()
     ends = costs.cumsum()
