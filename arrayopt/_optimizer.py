@@ -1,6 +1,9 @@
 """Optimizer: a policy and the state of one run."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar, cast
 
 from ._arrays.libraries import NUMPY
@@ -12,14 +15,15 @@ from ._policy.policy import Policy, check_policy_argument
 from ._policy.ranges import Choice, Integers
 from ._policy.settings import settings_of
 from ._state import editing
-from ._state.commit import RunLock
 from ._state.state import State
 from ._state.state_dict import checked_state
-from ._step.checks import CHANGE, STEP, UPDATE
+from ._step.checks import CHANGE, STEP, UPDATE, Mode
 from ._step.parallel import Parallel
 from ._step.step import take_step
 
 Params = TypeVar("Params")
+
+_BUSY = "an optimizer cannot be stepped or edited from within its own step, save or edit"
 
 
 class Optimizer:
@@ -35,7 +39,9 @@ class Optimizer:
     """
 
     # So that `opt.lr = 0.1`, which would do nothing, is an error.
-    __slots__ = ("__weakref__", "_backend", "_lock", "_parallel", "_state", "_take_step", "policy")
+    __slots__ = (
+        "__weakref__", "_backend", "_is_busy", "_lock", "_parallel", "_state", "_waiting", "policy",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -48,41 +54,59 @@ class Optimizer:
         check_policy_argument(policy)
         self.policy: Policy = own_copy(policy)
         self._backend = Choice((None, "array-api")).read("backend", backend)
-        self._state, self._lock, self._parallel = State(), RunLock(), None
+        self._state, self._parallel = State(), None
+        self._lock, self._is_busy, self._waiting = threading.RLock(), False, list[None]()
         if comm is not None or parallel is not None:
             self._parallel = Parallel(comm, Choice(("data", "sharded")).read("parallel", parallel))
-        self._take_step = self._parallel.take_step if self._parallel else take_step
 
     def step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
         """Change `params` in place, and return them. `lr` overrides this step's rate.
 
-        A refused step has changed nothing.
+        A refused step has changed nothing, and an interrupted one is whole or not begun.
         """
-        with self._lock.writing():
-            self._take_step(self.policy, params, grads, self._state, STEP, self._backend, lr)
+        self._advance(params, grads, STEP, lr)
         return params
 
     def compute_step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
         """Advance the state, and return the change for the caller to add to `params`."""
-        with self._lock.writing():
-            change = self._take_step(
-                self.policy, params, grads, self._state, CHANGE, self._backend, lr
-            )
-        return cast(Params, change)
+        return cast(Params, self._advance(params, grads, CHANGE, lr))
 
-    def _update(self, params: Tree, grads: Tree) -> Tree:
-        """Step parameters that cannot be changed in place, and return new ones."""
-        with self._lock.writing():
-            state = self._state.successor()
-            params = self._take_step(self.policy, params, grads, state, UPDATE, self._backend, None)
-            self._state = state
-        return params
+    def _advance(self, params: Tree, grads: Tree, mode: Mode, lr: float | None) -> Tree:
+        if self._waiting:  # locks are not fair, so a tight loop of steps would starve a save
+            time.sleep(1e-3)
+        with self._lock:
+            if self._is_busy:
+                raise RuntimeError(_BUSY)
+            try:
+                self._is_busy = True
+                state = self._state.successor() if mode is UPDATE else self._state
+                step = self._parallel.take_step if self._parallel else take_step
+                result = step(self.policy, params, grads, state, mode, self._backend, lr)
+                self._state, self._is_busy = state, False
+            except BaseException:  # in a `finally`, an interrupt could leave the flag set
+                self._is_busy = False
+                raise
+        return result
+
+    @contextlib.contextmanager
+    def _holding(self, to_edit: bool = False) -> Iterator[None]:
+        """Keep steps out. A signal handler within one reads the run before or after its commit."""
+        try:
+            self._waiting.append(None)
+            with self._lock, contextlib.ExitStack() as restore:
+                if self._is_busy and to_edit:
+                    raise RuntimeError(_BUSY)
+                restore.callback(setattr, self, "_is_busy", self._is_busy)
+                self._is_busy = True
+                yield
+        finally:
+            del self._waiting[-1:]
 
     def averaged(self, params: Params) -> Params:
         """Return new arrays like `params`, holding the iterates averaged under `average`."""
         if not any(group.averages for group in settings_of(self.policy).groups):
             raise ValueError("the policy keeps no average; set average= to a decay or 'uniform'")
-        with self._lock.reading():
+        with self._holding():
             return cast(Params, self._state.averaged(params))
 
     @property
@@ -92,7 +116,7 @@ class Optimizer:
 
     @t.setter
     def t(self, steps: int) -> None:
-        with self._lock.writing():
+        with self._holding(to_edit=True):
             editing.set_count(self._state, Integers(0).read("t", steps))
 
     @property
@@ -119,12 +143,12 @@ class Optimizer:
     def map_state(self, path: str, function: Callable[[Array], Array]) -> None:
         """Replace each of a leaf's state arrays by `function` of it, to crop, pad or rotate."""
         fields = settings_of(self.policy, may_be_stale=True).group_of(path).fields
-        with self._lock.writing():
+        with self._holding(to_edit=True):
             editing.map_arrays(self._state, path, function, fields)
 
     def reset(self, path: str | None = None) -> None:
         """Forget one leaf's state and count, or the whole run."""
-        with self._lock.writing():
+        with self._holding(to_edit=True):
             if path is None:
                 self._state = State()
             else:
@@ -132,12 +156,12 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """NumPy copies of the state by path and field, with all the rest under "__run__"."""
-        with self._lock.reading():
+        with self._holding():
             return self._state.__getstate__()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` returned, once its rule, paths and shapes are checked."""
-        with self._lock.writing():
+        with self._holding(to_edit=True):
             self._state = checked_state(saved, settings_of(self.policy), self._state)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def save(file: archive.File, opt: Optimizer, params: Tree = None) -> None:
     if not isinstance(opt, Optimizer):
         raise TypeError(f"expected an Optimizer to save, got a {type(opt).__name__}")
     encoder = Encoder()
-    with opt._lock.reading():  # NumPy's arrays are written from where they are
+    with opt._holding():  # NumPy's arrays are written from where they are
         header = {
             "format": FORMAT,
             "version": VERSION,

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-_WILDCARD = re.compile(r"[*?]|\[.*")
-"""A set of characters takes the rest of the pattern with it, which saves parsing it."""
+_WILDCARD = re.compile(r"[*?]|\[!?+\]?+[^\]]*\]")
 
 
 class Patterns:

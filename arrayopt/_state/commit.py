@@ -4,8 +4,7 @@ import _signal  # type: ignore[import-not-found]  # `signal` makes an enum of ea
 import contextlib
 import signal
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import starmap
 from operator import call
 
@@ -47,28 +46,3 @@ def signals_deferred() -> Iterator[None]:
             _signal.signal(number, handler)
         for number, frame in pending:
             handlers[number](number, frame)
-
-
-class RunLock:
-    """Keeps the steps, edits and saves of one run apart."""
-
-    def __init__(self) -> None:
-        self._lock, self._readers = threading.RLock(), list[None]()
-        self._is_mine: Callable[[], bool] = self._lock._is_owned  # type: ignore[attr-defined]
-
-    def writing(self) -> contextlib.AbstractContextManager[bool]:
-        if self._is_mine():
-            raise RuntimeError("an optimizer cannot be stepped or edited from within its own step")
-        if self._readers:  # locks are not fair, so a tight loop of steps would starve a save
-            time.sleep(1e-3)
-        return self._lock
-
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Within a step, as from a signal handler, this sees the run before or after the commit."""
-        self._readers.append(None)
-        try:
-            with self._lock:
-                yield
-        finally:
-            self._readers.pop()

@@ -219,6 +219,7 @@ class Lowering:
             tuple(position[term] for term in terms),
             sum(node.level is Level.LEAF for node in sums),
             tuple((stream, position[node]) for stream, node in stores.items()),
+            any(stream.place is Place.ROWS for stream in self._layout.columns),
         )
         arguments = ", ".join(["members", self._packed(numbers), *vectors])
         return f"launch[{self._name_of(built)}]({arguments})"

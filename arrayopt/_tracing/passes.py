@@ -70,6 +70,8 @@ class Pass:
     norm_count: int = 0
     """How many of the last sums are taken for each leaf. A launch gives their square roots."""
     stores: tuple[tuple[Stream, int], ...] = ()
+    is_sparse: bool = False
+    """Whether it covers only the rows that the gradients select."""
 
     @cached_property
     def streams(self) -> tuple[Stream, ...]:
@@ -98,11 +100,6 @@ class Pass:
     def is_final(self) -> bool:
         """Whether it writes what users can see, and so must wait for the commit."""
         return any(stream.place is not Place.SCRATCH for stream, _ in self.stores)
-
-    @cached_property
-    def is_sparse(self) -> bool:
-        """Whether it covers only the rows that the gradients select."""
-        return any(stream.place is Place.ROWS for stream in self.streams)
 
     @property
     def total_count(self) -> int:

@@ -14,6 +14,7 @@ from .._optimizer import Optimizer
 from .._policy.policy import Policy
 from .._policy.ranges import NOT_NEGATIVE, Integers
 from .._policy.settings import settings_of
+from .._step.checks import STEP, UPDATE
 from .._step.stationarity import Stationarity
 from ..rules import Adam
 from .batches import Minibatches
@@ -170,13 +171,13 @@ class _Loop:
     def _iterate(self, batches: Iterator[Any], interrupts: Interrupts) -> None:
         """Always ends by raising."""
         run, opt = self.run, self.run.optimizer
-        step = opt.step if is_writable(run.x) else opt._update
+        mode = STEP if is_writable(run.x) else UPDATE
         is_tuned = any(group.tuner for group in settings_of(opt.policy).groups)
         for batch in batches:
             self._look(tuple(batch) if isinstance(batch, tuple | list) else (batch,))
             interrupts.shielded = True
             try:
-                run.x = step(run.x, run.grad)
+                run.x = opt._advance(run.x, run.grad, mode, None)
             except NonFiniteError as error:
                 cause = str(error).replace(" Nothing was changed.", "")
                 raise _Stop(

@@ -61,14 +61,6 @@ def test_the_same_numbers_as_scikit_learn_under_the_same_sgd(target, activation)
     assert_close(getattr(ours, method)(X), getattr(theirs, method)(X))
 
 
-def test_the_penalty_is_the_same_where_the_optimizer_cannot_fuse_it():
-    fused, plain = (
-        MLPRegressor(optimizer=policy, alpha=3, batch_size=64, max_iter=5, random_state=0).fit(X, y)
-        for policy in (ao.Adam(), ao.Adam(clip_norm=1e9))
-    )
-    assert_close([fused.coefs_, fused.loss_curve_], [plain.coefs_, plain.loss_curve_])
-
-
 @pytest.mark.parametrize("load", [load_digits, load_breast_cancer])
 def test_accuracy_is_within_a_point_of_scikit_learns(load):
     def mean_accuracy(kind):

@@ -1,9 +1,18 @@
 """Different settings for different leaves."""
 
+import copy
+import fnmatch
+import io
+import pickle
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.base import clone
 
 import arrayopt as ao
+from arrayopt._policy.patterns import Patterns
 
 from ..policies import every_policy, random_run
 from ..ways import FUSED, assert_close, assert_same
@@ -118,3 +127,49 @@ def test_stats_name_a_groups_own_tuner():
     run.step({"w": 3.0, "b": 4.0})
     assert run.holder.stats.keys() == {"lr", "grad_norm", "w:tuned_lr", "w:momentum"}
     assert run.holder.stats["grad_norm"] == 5
+
+
+def reloaded(policy):
+    ao.save(file := io.BytesIO(), ao.Optimizer(policy))
+    return ao.load(file)[0].policy
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.copy,
+        clone,
+        reloaded,
+        lambda policy: pickle.loads(pickle.dumps(policy)),
+        lambda policy: eval(
+            repr(policy), {"SGD": ao.SGD, "Lookahead": ao.Lookahead, "AdamW": ao.AdamW}
+        ),
+    ],
+)
+@pytest.mark.parametrize(
+    ("explicit", "unset", "moves"),
+    [
+        (
+            ao.SGD(maximize=True, groups={"0": ao.SGD(lr=1, maximize=False)}),
+            ao.SGD(maximize=True, groups={"0": ao.SGD(lr=1)}),
+            (0, 2),
+        ),
+        (
+            ao.SGD(bounds=(0.5, None), groups={"0": ao.SGD(lr=1).set_params(bounds=None)}),
+            ao.SGD(bounds=(0.5, None), groups={"0": ao.SGD(lr=1)}),
+            (0, 0.5),
+        ),
+        (ao.Lookahead(ao.AdamW(lr=1), weight_decay=0), ao.Lookahead(ao.AdamW(lr=1)), (0, -0.01)),
+    ],
+)
+def test_a_default_that_was_given_holds(duplicate, explicit, unset, moves):
+    assert duplicate(explicit) == explicit != unset == duplicate(unset)
+    results = [FUSED.start(duplicate(policy), [1.0]).step([1.0])[0] for policy in (explicit, unset)]
+    assert_close(tuple(results), moves, atol=1e-7)
+
+
+@given(st.lists(st.text("ab/*?[]!", max_size=5), unique=True), st.text("ab/[]", max_size=6))
+@settings(max_examples=300)
+def test_patterns_match_as_fnmatch_does(patterns, path):
+    expected = [i for i, p in enumerate(patterns) if p == path or fnmatch.fnmatchcase(path, p)]
+    assert Patterns(patterns).matching(path) == expected
