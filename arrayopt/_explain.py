@@ -51,7 +51,7 @@ def explain(
     target = Choice(("passes", *_RENDERERS)).read("target", target)
     settings, heading, named = settings_of(policy), list[str](), dict[str, Pass]()
     for i, group in enumerate(settings.groups):
-        if not group.frozen:
+        if not group.form.frozen:
             program, passes = _second_step(settings, i, dtype)
             prefix = f"group{i}_" if i else ""
             heading += [f"# groups[{group.pattern!r}]"] if i else []
@@ -67,10 +67,12 @@ def explain(
 
 
 def _second_step(settings: Settings, number: int, dtype: str) -> tuple[Program, list[Pass]]:
-    group, family = settings.groups[number], settings.families[settings.family_of[number]]
+    group = settings.groups[number]
     names = X, G, *map(str, group.arrays)
     columns = tuple(Stream(Place.CALLER, name, part_dtype(dtype)) for name in names)
-    program = new_program(Recipe(step_leaf, family, dtype, precision(dtype), False, columns), False)
+    program = new_program(
+        Recipe(step_leaf, group.form, dtype, precision(dtype), False, columns), False
+    )
     key = group.tuner or 0
     values: dict[Key, object] = {key: (*typed_values(None, group.rule), 0)}
     for t in range(2):

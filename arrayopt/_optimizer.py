@@ -165,15 +165,9 @@ class Optimizer:
             self._state = checked_state(saved, settings_of(self.policy), self._state)
 
     def __getstate__(self) -> dict[str, Any]:
-        ranks = (
-            {"comm": self._parallel.comm, "parallel": self._parallel.kind} if self._parallel else {}
-        )
-        return {
-            "policy": self.policy,
-            "backend": self._backend,
-            "state": self.state_dict(),
-            **ranks,
-        }
+        saved = {"policy": self.policy, "backend": self._backend, "state": self.state_dict()}
+        parallel = self._parallel
+        return saved | {"comm": parallel.comm, "parallel": parallel.kind} if parallel else saved
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Optimizer.__init__(self, **{key: saved[key] for key in saved.keys() - {"state"}})

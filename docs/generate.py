@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 import arrayopt as ao
 from arrayopt._policy.fields import fields_of
-from arrayopt._policy.signature import reach_of, signature_of
+from arrayopt._policy.reach import reach_of
+from arrayopt._policy.signature import signature_of
 
 HERE = Path(__file__).parent
 POLICIES = sorted((n for n in ao.rules.__all__ if n[0].isupper()), key=str.lower)

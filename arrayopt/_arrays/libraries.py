@@ -10,7 +10,7 @@ import array_api_compat as compat
 import numpy as np
 
 from .dtypes import widest_float
-from .types import Array, Device, Indices, Namespace, Write
+from .types import Array, Device, Indices, Namespace, Write, cached
 
 _ANYWHERE = contextlib.nullcontext()
 
@@ -152,6 +152,10 @@ class Torch(Library):
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         array = array.detach().resolve_conj().resolve_neg()
         return super().to_numpy(array.float() if array.dtype == self.xp.bfloat16 else array)
+
+    @cached
+    def widest_float(self, device: Device) -> Any:
+        return super().widest_float(device)  # whose search would swallow a Ctrl-C
 
     def is_writable(self, array: Array) -> bool:
         return not array.is_inference() or self.xp.is_inference_mode_enabled()

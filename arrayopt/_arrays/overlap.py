@@ -85,9 +85,8 @@ class Overlaps:
         known = zip(self._addresses.tolist(), self._paths, self._footprints, strict=False)
         clusters: list[tuple[list[Placed], int]] = []
         for placed in sorted(Placed(at + f.low, path, f) for at, path, f in known if f.itemsize):
-            members, end = (
-                clusters.pop() if clusters and placed.start < clusters[-1][1] else ([], 0)
-            )
+            touches_last = clusters and placed.start < clusters[-1][1]
+            members, end = clusters.pop() if touches_last else ([], 0)
             members.append(placed)
             span = placed.footprint.high - placed.footprint.low
             clusters.append((members, max(end, placed.start + span)))

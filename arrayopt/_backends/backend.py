@@ -3,20 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from .._arrays.dtypes import precision
-from .._arrays.fields import StateField
 from .._arrays.leaves import Leaf
 from .._arrays.libraries import NUMPY, Library
 from .._arrays.overlap import Overlaps
-from .._arrays.types import Array, Indices
+from .._arrays.types import Array, Indices, Write
 from .._tracing.passes import Pass
 from .reader import Expected, Read, Reader
 from .stager import Staged, Stager
-from .store import Store
+from .store import Fields, Store
 
 ABSENT = -1
 
@@ -34,7 +33,7 @@ class Members(bytes):
         return ABSENT not in memoryview(self).cast("i")
 
 
-Launch: TypeAlias = Callable[..., Sequence[Any]]
+Launch: TypeAlias = Callable[..., Sequence[Array | Write]]
 """Takes the members, the bytes of their rows of numbers, and any vectors. It runs its pass and
 returns the sums or, if the pass is final, only returns the `Write`s that will run it."""
 
@@ -93,7 +92,7 @@ class Backend(ABC):
     def __init__(self, library: Library, vectors: Library = NUMPY) -> None:
         self.library, self.vectors = library, vectors
 
-    def store(self, leaves: tuple[Leaf, ...], fields: Mapping[str, StateField]) -> Store:
+    def store(self, leaves: tuple[Leaf, ...], fields: Fields) -> Store:
         return self.store_type(self.library, self.vectors, leaves, fields)
 
     def reader(self, expected: Sequence[Expected | None], table: Table, overlaps: Overlaps) -> Read:

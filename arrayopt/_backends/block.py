@@ -1,12 +1,13 @@
 """What a recorded program runs on, and its work on whole arrays between the passes."""
 
+import copy
 import operator
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._arrays.dtypes import PARTS, from_pairs, to_pairs
 from .._arrays.errors import leaf_name
@@ -14,27 +15,27 @@ from .._arrays.types import Array, Write
 from .backend import Launchers, Members
 
 
-class ByLeaf(dict[int, Any]):
+class ByLeaf(dict[int, Array | float]):
     """A value for each member of a block, by slot."""
 
 
 class Block:
-    """Some leaves of one store, which take one launch a pass. Each belongs to one of `cohorts`.
+    """Some leaves of one store, which take one launch a pass.
 
     A vector is a dense array with one number for each slot of the store.
     """
 
-    def __init__(self, launchers: Launchers, rows: Iterable[int], cohorts: Sequence[Any]) -> None:
-        self.launchers, self.runner, self.cohorts = launchers, launchers.runner, cohorts
+    def __init__(self, launchers: Launchers, rows: Iterable[int]) -> None:
+        self.launchers, self.runner = launchers, launchers.runner
         self.members = Members(array("i", rows))
 
-    def by_leaf(self, values: Sequence[object]) -> ByLeaf:
+    def by_leaf(self, values: Sequence[float]) -> ByLeaf:
         """From a value for each cohort."""
         return ByLeaf((slot, values[row]) for slot, row in self.members.rows.items())
 
     # Vectors.
 
-    def as_vector(self, values: Any) -> Array:
+    def as_vector(self, values: ArrayLike) -> Array:
         store = self.runner.store
         return store.vectors.adopt(np.asarray(values, self.runner.dtype), store.device)
 
@@ -43,7 +44,7 @@ class Block:
         with store.vectors.on(store.device):  # a copy, as the commit changes the field in place
             return store.readable(field).copy()
 
-    def on_vectors(self, function: str, *operands: Any) -> Array:
+    def on_vectors(self, function: str, *operands: Array | ByLeaf) -> Array:
         store, slots = self.runner.store, range(len(self.runner.leaves))
         plain = [
             self.as_vector([each.get(slot, 0) for slot in slots]) if type(each) is ByLeaf else each
@@ -83,8 +84,14 @@ class Block:
         with library.on(scratch.device):
             return ByLeaf((slot, to_pairs(library.xp, each)) for slot, each in arrays.items())
 
-    def call(self, function: Callable[..., Any], count: int, *arguments: Any) -> list[ByLeaf]:
-        results, store = [ByLeaf() for _ in range(count)], self.runner.store
+    def call(
+        self, function: Callable[..., Array], places: tuple[str | None, ...], *arguments: object
+    ) -> list[ByLeaf]:
+        """Each result goes to its place in scratch memory or, if it has none, is returned.
+
+        It is copied at once, as the function may use its memory again for the next leaf.
+        """
+        summaries, store = [ByLeaf() for _ in places], self.runner.store
         with store.library.on(store.device):
             for slot in self.members.rows:
                 try:
@@ -92,25 +99,26 @@ class Block:
                 except (TypeError, ValueError) as error:
                     error.args = (f"{leaf_name(store.leaves[slot].path)}: {error}",)
                     raise
-                if len(values := result if isinstance(result, tuple) else (result,)) != count:
+                values = result if isinstance(result, tuple) else (result,)
+                if len(values) != len(places):
                     raise TypeError(
                         f"{function.__name__} returns {len(values)} values; say so in its return "
                         "annotation, as in -> tuple[Array, Summary]"
                     )
-                for each, value in zip(results, values, strict=True):
-                    each[slot] = value
-        return results
+                for place, summary, value in zip(places, summaries, values, strict=True):
+                    if place:
+                        self._fill(place, slot, value)
+                    else:
+                        summary[slot] = copy.deepcopy(value)
+        return summaries
 
-    def fill(self, name: str, results: ByLeaf) -> None:
-        scratch, library = self.runner.scratch, self.runner.library
-        with library.on(scratch.device):
-            for slot, result in results.items():
-                leaf = scratch.leaves[slot]
-                if result.shape != (shape := (*leaf.shape, 2) if leaf.parts == 2 else leaf.shape):
-                    result = library.xp.broadcast_to(result, shape)
-                if leaf.parts == 2:
-                    result = from_pairs(library.xp, result, library.dtype(leaf.dtype))
-                scratch.write(name, slot, result)
+    def _fill(self, name: str, slot: int, result: Array) -> None:
+        library, leaf = self.runner.library, self.runner.scratch.leaves[slot]
+        if result.shape != (shape := (*leaf.shape, 2) if leaf.parts == 2 else leaf.shape):
+            result = library.xp.broadcast_to(result, shape)
+        if leaf.parts == 2:
+            result = from_pairs(library.xp, result, library.dtype(leaf.dtype))
+        self.runner.scratch.write(name, slot, result)
 
     def storing(self, field: str, value: Array | ByLeaf) -> list[Write]:
         """For a field that is not kept for each element."""

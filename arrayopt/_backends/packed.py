@@ -5,16 +5,18 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._arrays.dtypes import state_dtype
 from .._arrays.fields import ELEMENTWISE, Extent, StateField
+from .._arrays.leaves import Leaf
+from .._arrays.libraries import Library
 from .._arrays.types import Array, Indices, Write
 from .._tracing.passes import Pass, Place
 from .backend import Members, Runner
-from .store import Store
+from .store import Fields, Memory, Store
 
 ALIGNMENT = 16
 """Each leaf's state starts at a multiple of this many elements."""
@@ -51,8 +53,10 @@ class PackedStore(Store, ABC):
     Users see only views, and so cannot free or resize the memory that kernels write to.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self, library: Library, vectors: Library, leaves: tuple[Leaf, ...], fields: Fields
+    ) -> None:
+        super().__init__(library, vectors, leaves, fields)
         self.sizes = [math.prod(leaf.shape) for leaf in self.leaves]
         self.offsets = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in self.sizes)]
         self.dtype = np.dtype(state_dtype(self.leaves[0].dtype))
@@ -60,12 +64,11 @@ class PackedStore(Store, ABC):
     @abstractmethod
     def new_slab(self, zeroed: bool) -> Array: ...
 
-    def _zeros(self, field: StateField) -> Any:
-        return (
-            self.new_slab(zeroed=True) if field.extent is Extent.ELEMENTS else super()._zeros(field)
-        )
+    def _zeros(self, field: StateField) -> Memory:
+        is_slab = field.extent is Extent.ELEMENTS
+        return self.new_slab(zeroed=True) if is_slab else super()._zeros(field)
 
-    def _copy(self, name: str) -> Any:
+    def _copy(self, name: str) -> Memory:
         if self.fields.get(name, ELEMENTWISE).extent is not Extent.ELEMENTS:
             return super()._copy(name)
         slab = self.new_slab(zeroed=False)
@@ -121,4 +124,6 @@ class PackedRunner(Runner):
             slabs.append(store.new_slab(zeroed=False) if renews else store.writable(name))
             if renews:  # every element is written, so nothing need be copied
                 writes.append((operator.setitem, store.memory, name, slabs[-1]))
-        return slabs + list(map(self.scratch.readable, scratch)) if scratch else slabs, writes
+        for name in scratch:
+            slabs.append(self.scratch.readable(name))
+        return slabs, writes

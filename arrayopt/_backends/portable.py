@@ -33,8 +33,8 @@ class PortableRunner(Runner):
             wide = library.widest_float(self.like.device) if step.sums else None
             for slot, row in members.rows.items():
                 results = self._evaluate(step, slot, given[row].copy(), vectors)
-                for k in range(len(step.sums)):
-                    sums[k, slot] = float(xp.sum(results[k], dtype=wide))
+                for k in range(len(step.sums)):  # flat, so that the order in memory has no effect
+                    sums[k, slot] = float(xp.sum(xp.reshape(results[k], (-1,)), dtype=wide))
                 for (stream, _), result in zip(step.stores, results, strict=False):
                     writes += self._storing(step, stream, slot, result)
         if step.is_final:

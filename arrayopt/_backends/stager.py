@@ -1,21 +1,20 @@
 """Kernels need dense, native arrays. Any other is copied through a scratch array."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._arrays.libraries import Library
 from .._arrays.types import Array, Indices, Write
+from .reader import Expected
 
 
 class Staged(NamedTuple):
     """One of the caller's arrays."""
 
     scratch: Array
-    dtype: np.dtype[Any]
-    strides: tuple[int, ...]
-    is_written: bool
+    expected: Expected
 
 
 class Stager:
@@ -28,7 +27,7 @@ class Stager:
 
     def copy_in(self, arrays: list[Array]) -> None:
         """Fill the scratch arrays, and put their addresses in place of those just read."""
-        for i, (scratch, *_) in self.staged.items():
+        for i, (scratch, _) in self.staged.items():
             if arrays[i] is not None:
                 # The finite check reports a gradient that is too large.
                 with self._library.on(self._library.device(scratch)), np.errstate(over="ignore"):
@@ -39,5 +38,5 @@ class Stager:
         return [
             self._library.assigning(arrays[i], ..., each.scratch)
             for i, each in self.staged.items()
-            if each.is_written and i not in unmoved
+            if each.expected.is_parameter and i not in unmoved
         ]

@@ -1,7 +1,7 @@
 """The memory of a run's state."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -10,24 +10,23 @@ from .._arrays.leaves import Leaf
 from .._arrays.libraries import Library
 from .._arrays.types import Array
 
+Fields: TypeAlias = Mapping[str, StateField]
+Memory: TypeAlias = Array
+"""Of one field: a list of arrays, a vector with a number for each leaf, or a packed slab."""
+
 
 class Store:
     """The state of leaves that share a dtype and a device. A leaf's position here is its *slot*.
 
-    A field is zero until first used. It is a list of arrays or, if it has one number for each leaf,
-    a vector of the library `vectors`.
+    A field is zero until first used. Vectors are arrays of the library `vectors`.
     """
 
     def __init__(
-        self,
-        library: Library,
-        vectors: Library,
-        leaves: tuple[Leaf, ...],
-        fields: Mapping[str, StateField],
+        self, library: Library, vectors: Library, leaves: tuple[Leaf, ...], fields: Fields
     ) -> None:
         self.library, self.vectors, self.leaves, self.fields = library, vectors, leaves, fields
         self.device = leaves[0].device
-        self.memory: dict[str, Any] = {}
+        self.memory: dict[str, Memory] = {}
         self._borrowed: set[str] = set()
 
     def successor(self) -> Self:
@@ -37,26 +36,26 @@ class Store:
         new.memory, new._borrowed = self.memory.copy(), set(self.memory)
         return new
 
-    def readable(self, name: str) -> Any:
+    def readable(self, name: str) -> Memory:
         if name not in self.memory:
             self.memory[name] = self._zeros(self.fields.get(name, ELEMENTWISE))
         return self.memory[name]
 
-    def writable(self, name: str) -> Any:
+    def writable(self, name: str) -> Memory:
         if name in self._borrowed:
             with self.library.on(self.device):
                 self.memory[name] = self._copy(name)
             self._borrowed.remove(name)
         return self.readable(name)
 
-    def _zeros(self, field: StateField) -> Any:
+    def _zeros(self, field: StateField) -> Memory:
         dtype = field.dtype(self.leaves[0].dtype)
         if field.extent is Extent.ONE:
             return self.vectors.full((len(self.leaves),), 0.0, dtype, self.device)
         shapes = [leaf.shape if field.extent is Extent.ELEMENTS else () for leaf in self.leaves]
         return [self.library.full(shape, 0.0, dtype, self.device) for shape in shapes]
 
-    def _copy(self, name: str) -> Any:
+    def _copy(self, name: str) -> Memory:
         return self.memory[name].copy()
 
     def read(self, name: str, slot: int) -> Array:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -15,7 +15,8 @@ from .._arrays.types import Array, Schedule
 from .direct import as_state
 from .fields import Checked, same_value
 from .ranges import Averaging, Bounds, Choice, Count, Elements, Instance, Limit, Rate
-from .signature import reach_of, signature_of
+from .reach import reach_of
+from .signature import signature_of
 
 WHOLE_MODEL_OPTIONS = ("nonfinite", "accumulate", "clip_norm", "groups")
 INHERITED_OPTIONS = ("maximize", "clip_value", "lr_scale", "bounds", "project", "average")
@@ -69,7 +70,7 @@ class Policy(Checked):
 
     def __new__(cls, *_: object, **fields: object) -> Self:
         policy = super().__new__(cls)
-        vars(policy)["_given"] = OPTIONS.intersection(fields)
+        vars(policy)["_given"] = _chosen(fields)
         return policy
 
     def is_given(self, name: str) -> bool:
@@ -113,10 +114,15 @@ class Policy(Checked):
     def _assign(self, changes: dict[str, Any]) -> None:
         super()._assign(changes)
         vars(self).pop("_settings", None)
-        vars(self)["_given"] = self._given | OPTIONS.intersection(changes)
+        vars(self)["_given"] = self._given | _chosen(changes)
 
 
 OPTIONS = frozenset(option.name for option in dataclasses.fields(Policy))
+
+
+def _chosen(fields: Collection[str]) -> frozenset[str]:
+    """A call that passes every option is a copy, such as `dataclasses.replace` makes."""
+    return frozenset() if OPTIONS.issubset(fields) else OPTIONS.intersection(fields)
 
 
 @dataclass(kw_only=True)
@@ -196,7 +202,7 @@ def _overridden(policy: Policy, entry: dict[str, Any]) -> Policy:
 def _replaced(policy: Policy, entry: Policy) -> Policy:
     changes = {}
     for name in (*WHOLE_MODEL_OPTIONS, *INHERITED_OPTIONS):
-        if not entry.is_given(name):
+        if not entry.is_given(name) or (name == "groups" and not entry.groups):
             changes[name] = getattr(policy, name)
         elif not same_value(getattr(entry, name), getattr(policy, name)):
             _refuse_whole_model_option(name)

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.fields import Extent, StateField
+from .._arrays.fields import Extent
 from .._arrays.types import Array, cached
 from .fields import IMMUTABLE, fields_of
 from .outside import watcher_of
 from .patterns import Patterns
 from .policy import Policy, group_policy, unwrapped
 from .ranges import Interval, Range, is_array
-from .signature import Setting, is_switch, reach_of, settings_in, signature_of
+from .reach import Switches, reach_of
+from .signature import Setting, is_switch, settings_in, signature_of
 
 Numbers = list[Any]
 """The values that a group gives each step. The rate comes first."""
@@ -25,12 +26,15 @@ class Form(NamedTuple):
 
     policy_type: type[Policy]
     wrapper_type: type[Policy] | None
-    switches: tuple[tuple[Setting, object], ...]
+    switches: Switches
     numbers: tuple[Setting, ...]
     arrays: tuple[Setting, ...]
     revisions: tuple[int, ...]
     """Of what users' rules read from outside their arguments."""
     spans_model: bool
+    frozen: bool
+    differing: frozenset[int] = frozenset()
+    """The positions of the numbers that are not the same in all the groups with this form."""
 
 
 def wrapper_field(name: str, inner: Collection[str]) -> str:
@@ -43,7 +47,7 @@ def _settings_read(kind: type[Policy], wrapper: type[Policy] | None) -> list[tup
     """All that a recorded step reads, but for `project`."""
     names = ("lr", *(name for name in fields_of(kind) if name not in ("lr", "project", "groups")))
     around = settings_in(wrapper, signature_of(wrapper.rule).hyperparameters) if wrapper else []
-    return settings_in(kind, names) + [(key._replace(is_wrappers=True), r) for key, r in around]
+    return settings_in(kind, names) + [(key._replace(of_wrapper=True), r) for key, r in around]
 
 
 class Group:
@@ -51,27 +55,18 @@ class Group:
 
     def __init__(self, outer: Policy, wrapper: Policy | None, pattern: str | None) -> None:
         policy, own_wrapper = (outer, None) if pattern is None else group_policy(outer, pattern)
-        wrapper = own_wrapper or wrapper
+        wrapper, kind = own_wrapper or wrapper, type(policy)
         entry = {} if pattern is None else (outer.groups or {})[pattern]
-        inherits, kind = isinstance(entry, dict), type(policy)
-        self.pattern, self.frozen = pattern, inherits and bool(entry.get("frozen"))
+        inherits = isinstance(entry, dict)
+        self.pattern, self.inherits_rate = pattern, inherits and "lr" not in entry
         self.averages = policy.average is not None or kind.offset_to_average is not None
         self.is_bounded = any(limit is not None for limit in policy.bounds or ())
-        self.inherits_rate = inherits and "lr" not in entry
         self.rule, self.reach = signature_of(kind.rule), reach_of(kind.rule, policy)
-        self.tuner: str | None = None
-        """Set for a rule that spans the model. Groups with the same tuner pool their sums."""
-        if self.reach.spans_model:
-            self.tuner = self.rule.name if inherits else f"{pattern}:{self.rule.name}"
-        self.rule_name = self.rule.name
-        self.fields: dict[str, StateField] = self.rule.fields
-
+        self.rule_name, self.fields = self.rule.name, self.rule.fields
         if wrapper:
             around = signature_of(type(wrapper).rule)
-            self.rule_name = f"{around.name}({self.rule.name})"
-            self.fields = self.fields | {
-                wrapper_field(name, self.fields): field for name, field in around.fields.items()
-            }
+            extra = {wrapper_field(k, self.fields): field for k, field in around.fields.items()}
+            self.rule_name, self.fields = f"{around.name}({self.rule.name})", self.fields | extra
         self.steps_rows = not (
             self.averages
             or policy.project
@@ -80,36 +75,18 @@ class Group:
             or any(field.starts_at_x for field in self.fields.values())
         )
         """Whether a row-sparse gradient may leave the other rows alone."""
-        self.computes_outside_kernels = bool(policy.project or self.reach.array_function) or any(
-            field.extent is not Extent.ELEMENTS for field in self.fields.values()
-        )
+        has_vectors = any(field.extent is Extent.ONE for field in self.fields.values())
+        self.computes_outside_kernels = has_vectors or policy.project or self.reach.array_function
         self.watchers = [w for p in (policy, wrapper) if p and (w := watcher_of(type(p).rule))]
 
-        switches, numbers = dict[Setting, object](), dict[Setting, object]()
         self.arrays: dict[Setting, Array] = {}
         self.schedules: list[tuple[int, Setting, Interval]] = []
         """The numbers that are a schedule, or a 0-d array that may be changed in place."""
-        for setting, allowed in _settings_read(kind, type(wrapper) if wrapper else None):
-            if (
-                type(
-                    value := setting.value_in(
-                        wrapper if wrapper and setting.is_wrappers else policy
-                    )
-                )
-                is float
-            ):
-                numbers[setting] = value
-            elif is_switch(allowed, value):
-                switches[setting] = None if value is None else allowed.read(setting.name, value)
-            elif is_array(value):
-                self.arrays[setting] = value
-            elif isinstance(value, float | int | np.generic):
-                numbers[setting] = float(value)
-            elif isinstance(allowed, Interval):
-                self.schedules.append((len(numbers), setting, allowed))
-                numbers[setting] = value
-        (numbers if policy.project else switches)[Setting("project")] = policy.project
+        switches, numbers = self._sort_settings(policy, wrapper)
         self.numbers: Numbers = list(numbers.values())
+        name = self.rule.name if inherits else f"{pattern}:{self.rule.name}"
+        self.tuner = name if self.reach.spans_model else None
+        """Groups with the same tuner pool their sums, and share their Python values."""
         self.form = Form(
             kind,
             type(wrapper) if wrapper else None,
@@ -118,17 +95,26 @@ class Group:
             tuple(self.arrays),
             tuple(watcher.revision() for watcher in self.watchers),
             self.reach.spans_model,
+            frozen=inherits and bool(entry.get("frozen")),
         )
 
-
-class Family(NamedTuple):
-    """What the groups whose leaves are laid out and launched together have in common."""
-
-    form: Form
-    tuner: str | None
-    frozen: bool
-    differing: frozenset[int]
-    """The positions of the numbers that are not the same in all of those groups."""
+    def _sort_settings(
+        self, policy: Policy, wrapper: Policy | None
+    ) -> tuple[dict[Setting, object], ...]:
+        switches, numbers = {}, dict[Setting, object]()
+        for key, allowed in _settings_read(type(policy), type(wrapper) if wrapper else None):
+            value = key.value_in(wrapper if wrapper and key.of_wrapper else policy)
+            if is_switch(allowed, value):
+                switches[key] = None if value is None else allowed.read(key.name, value)
+            elif isinstance(value, float | int | np.generic):
+                numbers[key] = float(value)
+            elif is_array(value):
+                self.arrays[key] = value
+            elif isinstance(allowed, Interval):
+                self.schedules.append((len(numbers), key, allowed))
+                numbers[key] = value
+        (numbers if policy.project else switches)[Setting("project")] = policy.project
+        return switches, numbers
 
 
 class Settings:
@@ -138,8 +124,9 @@ class Settings:
         policy, wrapper = unwrapped(given)
         patterns = list(policy.groups or ())
         self.groups = [Group(policy, wrapper, pattern) for pattern in (None, *patterns)]
-        self.families, self.family_of = _families(self.groups)
-        self.key = patterns, self.family_of, self.families
+        self.form_of = _share_forms(self.groups)
+        """For each group, a number that those with its form and its tuner have too."""
+        self.key = patterns, [(group.form, group.tuner) for group in self.groups]
         """All that a plan depends on."""
         self.numbers = [group.numbers for group in self.groups]
         self.accumulate, self.nonfinite = int(policy.accumulate), policy.nonfinite
@@ -192,21 +179,26 @@ class Settings:
         return [own[0] for own in matches]
 
 
-def _families(groups: Sequence[Group]) -> tuple[list[Family], list[int]]:
-    """The families, and the position of each group's among them."""
-    found: dict[tuple[Form, str | None, bool], tuple[int, Group, set[int]]] = {}
-    family_of = []
-    for group in groups:
-        key = group.form, group.tuner, group.frozen
-        position, first, differing = found.setdefault(key, (len(found), group, set()))
-        family_of.append(position)
-        if group is not first:
-            for i, (a, b) in enumerate(zip(group.numbers, first.numbers, strict=True)):
-                if a is not b and not (type(a) is type(b) is float and a == b):
-                    differing.add(i)
+def _share_forms(groups: Sequence[Group]) -> list[int]:
+    """Note in each group's form which numbers differ, and return the first group that has it."""
+    firsts: dict[tuple[Form, str | None], int] = {}
+    form_of = [firsts.setdefault((group.form, group.tuner), i) for i, group in enumerate(groups)]
+    differing: dict[int, set[int]] = {}
+    for group, i in zip(groups, form_of, strict=True):
+        if group is not (first := groups[i]):
+            pairs = enumerate(zip(group.numbers, first.numbers, strict=True))
+            found = {
+                k
+                for k, (a, b) in pairs
+                if a is not b and not (type(a) is type(b) is float and a == b)
+            }
             if not (group.inherits_rate and first.inherits_rate):  # `lr=` reaches only those
-                differing.add(0)
-    return [Family(*key, frozenset(entry[2])) for key, entry in found.items()], family_of
+                found.add(0)
+            differing.setdefault(i, set()).update(found)
+    for group, i in zip(groups, form_of, strict=True):
+        if i in differing:
+            group.form = group.form._replace(differing=frozenset(differing[i]))
+    return form_of
 
 
 def _live_views(policy: Policy) -> list[Collection[Any]]:
@@ -230,16 +222,15 @@ def settings_of(policy: Policy, may_be_stale: bool = False) -> Settings:
         policy.check_again()
         settings = None
     if settings is None:
-        fields = tuple(vars(policy).items())
         is_plain = IMMUTABLE.issuperset(map(type, vars(policy).values()))
-        settings = _shared_settings(policy.__class__, fields) if is_plain else None
-        if settings is None or settings.may_go_stale:
-            settings = Settings(policy)
-        vars(policy)["_settings"] = settings
+        if is_plain and not watcher_of(type(policy).rule):
+            settings = _shared_settings(policy.__class__, tuple(vars(policy).items()))
+        vars(policy)["_settings"] = settings = settings or Settings(policy)
     return settings
 
 
 @cached
 def _shared_settings(kind: type[Policy], fields: tuple[tuple[str, object], ...]) -> Settings:
+    """Cross-validation makes many optimizers from equal policies."""
     vars(policy := object.__new__(kind)).update(fields)
     return Settings(policy)

@@ -123,9 +123,10 @@ class State:
             return {k: v for k, v in self.report.items() if k not in ("lr", "grad_norm")}
         found: dict[str, float] = {}
         for group in self.report[0].groups:
-            if group.tuner and (values := self.values.get(group.tuner)):
-                own = group.form.policy_type.tuned(dict(zip(group.rule.scalar_defaults, values)))  # noqa: B905
-                is_outer = group.tuner == group.rule.name
+            if (tuner := group.tuner) and (values := self.values.get(tuner)):
+                by_name = dict(zip(group.rule.scalar_defaults, values, strict=False))
+                own = group.form.policy_type.tuned(by_name)
+                is_outer = tuner == group.rule.name
                 found |= own if is_outer else {f"{group.pattern}:{k}": v for k, v in own.items()}
         return found
 
@@ -174,19 +175,14 @@ class State:
             }
         run = {"t": self.t, "skipped": self.skipped, "held": self.held, "stats": self.stats}
         values = {_key_as_text(key): plain(each) for key, each in self.values.items()}
-        return arrays | {
-            RUN_KEY: run | {"batches": plain(self.batches), "leaves": leaves, "scalars": values}
-        }
+        run |= {"wary": self.is_wary, "batches": plain(self.batches)}
+        return arrays | {RUN_KEY: run | {"leaves": leaves, "scalars": values}}
 
     def __setstate__(self, saved: Mapping[str, Any], copy: bool = True) -> None:
         State.__init__(self)
         run = saved[RUN_KEY]
-        self.t, self.since, self.skipped, self.held = (
-            run["t"],
-            run["t"],
-            run["skipped"],
-            run["held"],
-        )
+        self.t = self.since = run["t"]
+        self.skipped, self.held, self.is_wary = run["skipped"], run["held"], bool(run.get("wary"))
         self.report, self.batches = dict(run["stats"]), plain(run["batches"])
         self.values = {_key_from_text(key): plain(each) for key, each in run["scalars"].items()}
         for path, entry in run["leaves"].items():

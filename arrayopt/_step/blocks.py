@@ -1,30 +1,36 @@
-"""Running a recorded function on a model's blocks, side by side."""
+"""Sorting a model's leaves into cohorts, and the cohorts into blocks that share launches."""
 
-import math
 from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import NamedTuple
 
-from .._arrays.libraries import to_numpy
-from .._arrays.types import Array
 from .._backends.backend import ABSENT, Launchers
 from .._backends.block import Block
 from .._state.cohorts import Cohort
-from .._tracing.graph import Scope
-from .._tracing.program import Calls, Outcome, Program
-from .._tracing.trace import Diverged
+from .._state.state import State
+from .._tracing.passes import Stream
+from .._tracing.program import Program
 from .checks import G
 from .options import Recipe
-from .ranks import Ranks
 from .recipe import program_for
+
+Columns = tuple[Stream | None, ...]
 
 
 class BlockKind:
     """What the leaves that can share a launch have in common: a store, and a recipe."""
 
-    def __init__(self, launchers: Launchers, store: int, recipe: Recipe) -> None:
-        self.launchers, self.store, self.recipe = launchers, store, recipe
-        self.order, self.tuner = (store, recipe.columns), recipe.family.tuner
+    def __init__(self, launchers: Launchers, store: int, tuner: str | None, recipe: Recipe) -> None:
+        self.launchers, self.store, self.tuner, self.recipe = launchers, store, tuner, recipe
         self.takes_gradients = any(stream.name == G for stream in recipe.columns)
         self._programs: dict[bool, Program] = {}
+        self._variants: dict[Columns, BlockKind] = {}
+
+    def with_columns(self, columns: Columns) -> "BlockKind":
+        if columns not in self._variants:
+            recipe = self.recipe._replace(columns=tuple(filter(None, columns)))
+            self._variants[columns] = BlockKind(self.launchers, self.store, self.tuner, recipe)
+        return self._variants[columns]
 
     def program(self, has_several_cohorts: bool) -> Program:
         if has_several_cohorts not in self._programs:
@@ -33,14 +39,15 @@ class BlockKind:
 
 
 class StepBlock(Block):
-    """The leaves of one kind that move in this step."""
+    """The leaves of one kind that move in this step. Each takes the row of one of `cohorts`."""
 
     def __init__(self, kind: BlockKind, rows: Iterable[int], cohorts: Sequence[Cohort]) -> None:
-        super().__init__(kind.launchers, rows, cohorts)
-        self.kind, self.program = kind, kind.program(len(cohorts) > 1)
+        super().__init__(kind.launchers, rows)
+        self.kind, self.cohorts, self.program = kind, cohorts, kind.program(len(cohorts) > 1)
         self._split: tuple[list[bool], list[StepBlock]] = [], []
 
     def halves(self, sides: list[bool]) -> list["StepBlock"]:
+        """Given the side of a branch that each cohort takes."""
         if sides != self._split[0]:
             self._split = sides, [self._half(sides, side) for side in (True, False)]
         return self._split[1]
@@ -51,49 +58,49 @@ class StepBlock(Block):
         return StepBlock(self.kind, rows, [self.cohorts[row] for row in kept])
 
 
-def run_blocks(
-    blocks: list[StepBlock], inputs: tuple[object, ...], ranks: Ranks | None
-) -> list[Outcome]:
-    """A block whose cohorts take different sides of a branch is split, and the run begins again."""
-    calls, ranks = Calls(), ranks if ranks and ranks.is_sharded else None
-    while True:
-        i = 0
-        try:
-            if len(blocks) == 1 and not ranks:
-                return [blocks[0].program.alone(blocks[0], calls, inputs)]
-            runs = [block.program.among_blocks(block, calls, inputs) for block in blocks]
-            outcomes: dict[int, Outcome] = {}
-            answers: dict[int, Sequence[Array] | None] = dict.fromkeys(range(len(runs)))
-            while answers:
-                pools: dict[tuple[Scope, str | None], dict[int, Sequence[float]]] = {}
-                for i, answer in answers.items():
-                    try:
-                        scope, values = runs[i].send(answer)
-                        while scope is Scope.LEAF:
-                            scope, values = runs[i].send(_whole_norms(blocks[i], values, ranks))
-                        tuner = blocks[i].kind.tuner if scope is Scope.TUNER else None
-                        pools.setdefault((scope, tuner), {})[i] = values
-                    except StopIteration as end:
-                        outcomes[i] = end.value
-                answers = {}
-                for (scope, _), terms in pools.items():
-                    answers |= dict.fromkeys(
-                        terms, _pooled(terms.values(), scope is Scope.MODEL, ranks)
-                    )
-            return [outcomes[i] for i in range(len(runs))]
-        except Diverged as branch:
-            blocks = [*blocks[:i], *blocks[i].halves(branch.args[0]), *blocks[i + 1 :]]
+class Blocks(NamedTuple):
+    """They hold for any step from these `cohorts` that has these `missing` gradients."""
+
+    cohorts: list[Cohort]
+    missing: bytes | None
+    moving: list[StepBlock]
+    only: StepBlock | None
+    """Set if one cohort moves, and its program may simply be called."""
 
 
-def _pooled(terms: Iterable[Sequence[float]], are_norms: bool, ranks: Ranks | None) -> list[float]:
-    """This is the one place where the sums of blocks, and of processes, meet."""
-    pooled = [math.hypot(*each) if are_norms else sum(each) for each in zip(*terms, strict=True)]
-    return list((ranks.norms if are_norms else ranks.add)(pooled).tolist()) if ranks else pooled
+def form_blocks(
+    state: State, kinds: list[BlockKind], missing: bytes, needs_run: bool
+) -> tuple[State, Blocks]:
+    """Cohorts part where only some leaves have gradients, and join where they have come as far."""
+    new, elapsed, holds_again = state.copy(), state.t - state.since, True
+    new.cohorts, new.values, new.since = [], {}, state.t
+    cases = list(zip(kinds, state.cohort_of, missing or repeat(False), strict=False))
+    number_of_case = dict.fromkeys(cases, 0)
+    number_of_cohort: dict[tuple[object, ...], int] = {}
+    rows: dict[BlockKind, dict[int, int]] = {}
+    for case in number_of_case:
+        kind, old, is_missing = case
+        cohort, moves = state.cohorts[old], kind.takes_gradients and not is_missing
+        if not moves and cohort.moves and state.held and not kind.recipe.form.frozen:
+            # It still steps, on the gradients that it has accumulated.
+            kind = kind.with_columns(tuple(s for s in kind.recipe.columns if s.name != G))
+            moves, holds_again = True, False
+        counts, values = cohort.counts_after(elapsed), state.values[cohort.key]
+        identity = moves and kind, cohort.group, counts, kind.tuner or values
+        number_of_case[case] = number = number_of_cohort.setdefault(identity, len(new.cohorts))
+        if number == len(new.cohorts):
+            new.cohorts.append(Cohort(*counts, kind.tuner or number, moves, cohort.group))
+            new.values[kind.tuner or number] = values
+            if moves:
+                row_of = rows.setdefault(kind, {})
+                row_of[number] = len(row_of)
+    new.cohort_of = list(map(number_of_case.__getitem__, cases))
 
-
-def _whole_norms(
-    block: StepBlock, vectors: Sequence[Array], ranks: Ranks | None
-) -> Sequence[Array]:
-    if not ranks:
-        return vectors
-    return list(map(block.as_vector, ranks.norms(list(map(to_numpy, vectors)))))
+    blocks = []
+    # In an order that a resumed run shares, since sums are added in it.
+    for kind in sorted(rows, key=lambda kind: (kind.store, kind.recipe.columns)):
+        by_slot = map(new.cohort_of.__getitem__, kind.launchers.runner.leaves)
+        cohorts = list(map(new.cohorts.__getitem__, rows[kind]))
+        blocks.append(StepBlock(kind, map(rows[kind].get, by_slot, repeat(ABSENT)), cohorts))
+    only = blocks[0] if not needs_run and len(blocks) == 1 == len(blocks[0].cohorts) else None
+    return new, Blocks(new.cohorts, missing if holds_again else None, blocks, only)

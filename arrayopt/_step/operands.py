@@ -14,6 +14,7 @@ from .._arrays.rows import is_sparse
 from .._arrays.types import Array, Indices, Tree, Write
 from .._backends.backend import Table
 from .._backends.reader import CHANGED, MAY_OVERLAP, MISSING, MOVED, Expected
+from .._backends.stager import Staged
 from .._policy.settings import Settings
 from .checks import CHANGE, OUT, STEP, UPDATE, CheckedCall, G, X
 
@@ -26,36 +27,32 @@ class Operands:
 
     def __init__(self, call: CheckedCall) -> None:
         self.call, self.mode, self.leaves = call, call.mode, call.leaves
-        self.library, self.backend = library, backend = call.library, call.backend
+        self.library, self.backend = call.library, call.backend
         self.missing = b""
         """For each leaf, whether the last call's gradient was None; or empty, if none was."""
-        count, operands = len(call.leaves), call.operands
-        self._flatten = call.flatten
-        self._converts, self._gradients = bool(call.converters), slice(count, 2 * count)
-        self._converts |= bool(call.options)
+        self._flatten, self._converts = call.flatten, bool(call.converters or call.options)
+        has_results = self.mode in (UPDATE, CHANGE)
+        self._allocate = self.backend.allocator(call.leaves) if has_results else None
 
-        expected = [operand.expected for operand in operands]
-        self._allocate = backend.allocator(call.leaves) if self.mode in (UPDATE, CHANGE) else None
-        for result in self._allocate() if self._allocate else ():
-            expected.append(
-                None if result is None else Expected(type(result), library.header(result))
-            )
+        count, expected = len(call.leaves), [operand.expected for operand in call.operands]
+        for new in self._allocate() if self._allocate else ():
+            expected.append(None if new is None else Expected(type(new), call.library.header(new)))
         columns = {name: i * count for i, name in enumerate((X, G, *map(str, call.options)))}
-        columns[OUT] = 0 if self.mode is STEP else len(operands)
-        self.table = Table(columns, np.zeros(len(expected), np.int64), len(operands))
+        columns[OUT] = len(call.operands) if has_results else 0
+        self.table = Table(columns, np.zeros(len(expected), np.int64), len(call.operands))
         footprints = [each.footprint if each else NOWHERE for each in expected]
         self._overlaps = Overlaps(call.paths, footprints, self.table.addresses)
-        self._read = backend.reader(expected, self.table, self._overlaps)
+        self._read = self.backend.reader(expected, self.table, self._overlaps)
 
         staged = {
-            i: each._replace(scratch=backend.empty(each.scratch))
-            for i, (_, _, each) in enumerate(operands)
-            if each
+            i: Staged(self.backend.empty(call.leaves[i % count]._replace(dtype=dtype)), each)
+            for i, (each, _, dtype) in enumerate(call.operands)
+            if each and dtype
         }
-        self._stager = backend.stager(staged, self.table) if staged else None
+        self._stager = self.backend.stager(staged, self.table) if staged else None
         self._is_plain = not (self._converts or staged)
-        self._keeps_types = min([count, *call.converters, *staged]) == count
-        self.delivers = self.mode is not STEP or min([count, *staged]) < count
+        self._keeps_types = all(i >= count for i in (*call.converters, *staged))
+        self.delivers = has_results or any(i < count for i in staged)
         """Whether a step has more to do than write the parameters where they are."""
 
     def load(self, params: Tree, grads: Tree, settings: Settings) -> list[Array] | None:
@@ -83,7 +80,8 @@ class Operands:
         if selected:
             self._select(arrays, selected)
         if verdict & MISSING or self.call.sparse:
-            self.missing = bytes(map(operator.is_, arrays[self._gradients], repeat(None)))
+            gradients = arrays[len(self.leaves) : 2 * len(self.leaves)]
+            self.missing = bytes(map(operator.is_, gradients, repeat(None)))
         return arrays
 
     def _convert(self, arrays: list[Array], settings: Settings) -> dict[int, tuple[Indices, Array]]:

@@ -14,7 +14,7 @@ from .._arrays.fields import ELEMENTWISE
 from .._arrays.leaves import Leaf, adopt, check_like
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.types import Array, Traced
-from .._policy.settings import Family
+from .._policy.settings import Form
 from .._policy.signature import by_field
 from .._tracing.graph import Scope
 from .._tracing.passes import Stream
@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
 
     function: Callable[..., object]
     """Written for one leaf. It takes `Options`, and then any inputs that its caller passes."""
-    family: Family
+    form: Form
     dtype: str
     shown_dtype: str
     gives_change: bool = False
@@ -39,18 +39,15 @@ class Options:
     """`policy` and `wrapper` have the fields of the leaves' group, mostly as stand-ins."""
 
     def __init__(self, trace: Trace, recipe: Recipe) -> None:
-        self.trace, self.recipe, family, dtype = trace, recipe, recipe.family, recipe.dtype
-        self.cohort, first_cohort = trace.cohort(), trace.item(trace.input("cohorts"), 0)
-        values = dict(family.form.switches) | {
-            key: trace.load(str(key)) for key in family.form.arrays
-        }
-        for i, key in enumerate(family.form.numbers):
-            cohort = self.cohort if i in family.differing else first_cohort
-            values[key] = trace.item(trace.item(trace.input("numbers"), cohort.group), i)
-        self.policy, self.wrapper = (
-            SimpleNamespace(**by_field({k: v for k, v in values.items() if k.is_wrappers is which}))
-            for which in (False, True)
-        )
+        self.trace, self.form, self.gives_change = trace, recipe.form, recipe.gives_change
+        self.cohort, self.first_cohort = trace.cohort(), trace.item(trace.input("cohorts"), 0)
+        self.dtype = dtype = recipe.dtype
+        values = dict(self.form.switches) | {key: trace.load(str(key)) for key in self.form.arrays}
+        for i, key in enumerate(self.form.numbers):
+            owner = self.cohort if i in self.form.differing else self.first_cohort
+            values[key] = trace.item(trace.item(trace.input("numbers"), owner.group), i)
+        self.policy = SimpleNamespace(**by_field(values))
+        self.wrapper = SimpleNamespace(**by_field(values, of_wrapper=True))
         self.stored_x, self.limits = trace.load(X), np.finfo(precision(dtype))
         self.xp = array_namespace(self.stored_x)
         self.is_narrow = part_dtype(dtype) != precision(dtype)
@@ -91,7 +88,7 @@ class Options:
         clips = policy.clip_norm is not None
         if not (self.checks or clips):
             return g, None
-        squares = self.checks and self.recipe.family.form.policy_type.squares_gradient
+        squares = self.checks and self.form.policy_type.squares_gradient
         # Asked for first, so that it shares the gradient's pass.
         x_norm = self._norm(decaying) if squares and decaying is not None else None
         bound = norm = self._norm(g) if squares and not clips else self._careful_norm(g, clips)
@@ -141,7 +138,7 @@ class Options:
         if self.policy.project is None:
             return x
         [new] = self.trace.call_on_arrays(
-            _project, [ELEMENTWISE], [self.policy.project, x, self.recipe.dtype]
+            _project, [ELEMENTWISE], [self.policy.project, x, self.dtype]
         )
         return self.xp.where(new == self.rounded(x), x, new) if self.is_narrow else new
 
@@ -155,7 +152,7 @@ class Options:
     # What a dtype can hold.
 
     def rounded(self, value: Traced) -> Traced:
-        return self.trace.apply(f"round_to_{self.recipe.dtype}", value) if self.is_narrow else value
+        return self.trace.apply(f"round_to_{self.dtype}", value) if self.is_narrow else value
 
     def exact_x(self) -> Traced:
         """A 16-bit x with what rounding took from it, unless the caller has changed x since."""
@@ -164,11 +161,18 @@ class Options:
         exact = self.stored_x + self.trace.load_state("remainder")
         return self.xp.where(self.rounded(exact) == self.stored_x, exact, self.stored_x)
 
-    def count_near_overflow(self) -> Traced:
-        """Only float16 is narrow enough for ordinary steps to carry x out of its range."""
-        if self.recipe.dtype != "float16" or not self.checks:
-            return 0
-        return self.trace.sum(self.xp.where(abs(self.stored_x) < self.largest / 4, 0.0, 1.0))
+    def has_large_entries(self) -> Traced:
+        """Whether x might overflow although the rate and the gradient are modest.
+
+        That takes float16, a user's rule, or a large entry in an array of scales.
+        """
+        signs, size, where = [], abs(self.stored_x), self.xp.where
+        if self.dtype == "float16" or self.form.revisions:
+            near = self.largest / 4 if self.dtype == "float16" else math.sqrt(self.largest)
+            signs.append(where((size >= near) & (size < math.inf), math.inf, 0.0))
+        if "lr_scale" in self.trace.columns:
+            signs.append(where(self.policy.lr_scale > self.largest**0.25, math.inf, 0.0))
+        return self.checks and bool(signs) and self.trace.sum(sum(signs[1:], signs[0])) == math.inf
 
     def flushed(self, value: Traced) -> Traced:
         """A decaying subnormal number never reaches zero, and slows some processors for good."""

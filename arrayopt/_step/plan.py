@@ -1,136 +1,80 @@
 """What a step works out once, and uses again while its calls look alike."""
 
 import threading
-from itertools import repeat
-from operator import attrgetter
 
 import numpy as np
 
 from .._arrays.dtypes import precision
 from .._arrays.types import Array, Tree
-from .._backends.backend import ABSENT, Launchers
+from .._backends.backend import Launchers
 from .._policy.settings import Settings
-from .._state.cohorts import Cohort
 from .._state.state import State
 from .._tracing.graph import Function
-from .._tracing.passes import Stream
 from .._tracing.program import Outcome
-from .blocks import BlockKind, StepBlock, run_blocks
-from .checks import CHANGE, UPDATE, CheckedCall, G, Mode
+from .blocks import BlockKind, Blocks, form_blocks
+from .checks import CHANGE, UPDATE, CheckedCall, Mode
 from .layout import lay_out
 from .operands import Operands
 from .options import Recipe
+from .pooling import run_blocks
 from .ranks import Ranks
 
 _run_quietly = np.errstate(all="ignore")(run_blocks)  # kernels do not warn either
 
 
 class Plan:
-    """Making or using one changes no state. Its methods give copies, for the commit to adopt."""
+    """Making or using one changes no state: it works on copies, which the commit adopts."""
 
-    def __init__(self, settings: Settings, operands: Operands, function: Function) -> None:
+    def __init__(self, settings: Settings, operands: Operands) -> None:
         self.key, self.mode, self.operands = settings.key, operands.mode, operands
         self.lock = threading.Lock()
         """Held by `update`, as the states that share a plan may be stepped at the same time."""
-        self.blocks: list[StepBlock] = []
-        self._function, self._run = function, run_blocks
-        self._kinds: dict[tuple[int, tuple[Stream, ...]], BlockKind] = {}
-        self._launchers: list[Launchers] = []
-        self._recipes: list[Recipe] = []
-        self.cohorts: list[Cohort] = []
-        self.missing: bytes | None = None
-        """The blocks hold for a state with those cohorts, and for these missing gradients."""
-        self.only: StepBlock | None = None
-        """Set if the model is one cohort, whose program needs nothing of `run`."""
+        self.launchers: list[Launchers] = []
+        """For each store."""
+        self.kinds: list[BlockKind] = []
+        """For each leaf."""
+        self.blocks = Blocks([], None, [], None)
 
-    def lay_out(self, settings: Settings, state: State) -> State:
-        call, table = self.operands.call, self.operands.table
+    def lay_out(self, function: Function, settings: Settings, state: State) -> State:
+        call = self.operands.call
         state, members = lay_out(settings, call, state)
+        groups = [settings.groups[call.groups[own[0]]] for own in members]
+        # A tuner is shown one dtype, so that all its blocks reach the same conclusions.
+        dtypes = [precision(store.leaves[0].dtype) for store in state.stores]
+        narrow = {g.tuner for g, dtype in zip(groups, dtypes, strict=True) if dtype == "float32"}
+        kinds: dict[int, BlockKind] = {}
+        for number, (group, own) in enumerate(zip(groups, members, strict=True)):
+            store = state.stores[number]
+            runner = call.backend.runner_type(
+                self.operands.table, store, own, self.mode is not UPDATE
+            )
+            self.launchers.append(Launchers(runner))
+            shown = "float32" if group.tuner and group.tuner in narrow else runner.dtype
+            recipe = Recipe(function, group.form, runner.like.dtype, shown, self.mode is CHANGE)
+            first = BlockKind(self.launchers[number], number, group.tuner, recipe)
+            kinds |= {leaf: first.with_columns(call.columns_of(leaf)) for leaf in own}
+        self.kinds = [kinds[leaf] for leaf in range(len(kinds))]
+        self._is_quiet = any(group.computes_outside_kernels for group in groups)
         state.plan = self
-        families = [settings.families[settings.family_of[call.groups[own[0]]]] for own in members]
-        narrowest: dict[str | None, str] = {}
-        for family, store in zip(families, state.stores, strict=True):
-            dtype = precision(store.leaves[0].dtype)
-            narrowest[family.tuner] = min(dtype, narrowest.get(family.tuner, dtype))
-        for family, store, own in zip(families, state.stores, members, strict=True):
-            runner = call.backend.runner_type(table, store, own, self.mode is not UPDATE)
-            self._launchers.append(Launchers(runner))
-            shown = narrowest[family.tuner] if family.tuner else runner.dtype
-            self._recipes.append(
-                Recipe(self._function, family, runner.like.dtype, shown, self.mode is CHANGE)
-            )
-            if settings.groups[call.groups[own[0]]].computes_outside_kernels:
-                self._run = _run_quietly
-
-        is_direct = self._run is run_blocks and call.backend.writes_by_address
-        self._needs_no_setup = is_direct and self.mode is not UPDATE
-
-        count, streams = len(call.leaves), [operand.stream for operand in call.operands]
-        columns = (streams[start : start + count] for start in range(0, len(streams), count))
-        keys = list(zip([state.records[path].store for path in call.paths], *columns, strict=True))
-        kinds = {key: self._kind(key[0], tuple(filter(None, key[1:]))) for key in set(keys)}
-        self._kind_of = list(map(kinds.__getitem__, keys))
         return state
-
-    def _kind(self, store: int, columns: tuple[Stream, ...]) -> BlockKind:
-        if (store, columns) not in self._kinds:
-            recipe = self._recipes[store]._replace(columns=columns)
-            self._kinds[store, columns] = BlockKind(self._launchers[store], store, recipe)
-        return self._kinds[store, columns]
-
-    def form_blocks(self, state: State) -> State:
-        """Sort the leaves into cohorts and blocks, by their counts and by the gradients given."""
-        missing: bytes | None = self.operands.missing
-        keys = list(zip(self._kind_of, state.cohort_of, missing or repeat(False), strict=False))
-        new, elapsed, numbers = state.copy(), state.t - state.since, dict.fromkeys(keys, 0)
-        new.cohorts, new.values, new.since = [], {}, state.t
-        alike: dict[tuple[object, ...], int] = {}
-        rows: dict[BlockKind, dict[int, int]] = {}
-        for key in numbers:
-            kind, old, is_missing = key
-            cohort, moves = state.cohorts[old], kind.takes_gradients and not is_missing
-            if not moves and cohort.moves and state.held and not kind.recipe.family.frozen:
-                # It steps on the gradients that it has accumulated, so these blocks hold only once.
-                columns = tuple(stream for stream in kind.recipe.columns if stream.name != G)
-                kind, moves, missing = self._kind(kind.store, columns), True, None
-            counts, values = cohort.counts_after(elapsed), state.values[cohort.key]
-            identity = moves and kind, cohort.group, counts, kind.tuner or values
-            numbers[key] = number = alike.setdefault(identity, len(alike))
-            if number == len(new.cohorts):
-                new.cohorts.append(Cohort(*counts, kind.tuner or number, moves, cohort.group))
-                new.values[kind.tuner or number] = values
-                if moves:
-                    own = rows.setdefault(kind, {})
-                    own[number] = len(own)
-        new.cohort_of = list(map(numbers.__getitem__, keys))
-
-        self.cohorts, self.blocks = [], []  # an interrupt from here on must leave them outdated
-        for kind in sorted(rows, key=attrgetter("order")):
-            cohort_of = map(new.cohort_of.__getitem__, kind.launchers.runner.leaves)
-            members = map(rows[kind].get, cohort_of, repeat(ABSENT))
-            self.blocks.append(
-                StepBlock(kind, members, list(map(new.cohorts.__getitem__, rows[kind])))
-            )
-        is_alone = len(rows) == 1 == len(self.blocks[0].cohorts) and self._needs_no_setup
-        self.only, self.missing, self.cohorts = (
-            self.blocks[0] if is_alone else None,
-            missing,
-            new.cohorts,
-        )
-        return new
 
     def run(
         self, state: State, arrays: list[Array], ranks: Ranks | None, inputs: tuple[object, ...]
     ) -> list[Outcome]:
         if self.mode is UPDATE:
-            for launchers, store in zip(self._launchers, state.stores, strict=True):
+            for launchers, store in zip(self.launchers, state.stores, strict=True):
                 launchers.runner.store = store
-        table = self.operands.table
+        table, run = self.operands.table, _run_quietly if self._is_quiet else run_blocks
         try:
             table.arrays = arrays
-            return self._run(self.blocks, inputs, ranks)
+            return run(self.blocks.moving, inputs, ranks)
         finally:
             table.arrays = []  # the caller's arrays are never kept
+
+    @property
+    def needs_run(self) -> bool:
+        """Whether even a model of one cohort needs what `run` sets up."""
+        return self._is_quiet or self.mode is UPDATE or not self.operands.backend.writes_by_address
 
 
 def planned(
@@ -147,12 +91,12 @@ def planned(
         and (arrays := plan.operands.load(params, grads, settings))
     ):
         call = CheckedCall(params, grads, settings, mode, backend)
-        if type(plan) is Plan and plan.key == settings.key:
+        if type(plan) is Plan and (plan.key, plan.mode) == (settings.key, mode):
             call.remember_gradients(plan.operands.call)
-        plan = Plan(settings, Operands(call), function)
+        plan = Plan(settings, Operands(call))
         if not (arrays := plan.operands.load(params, grads, settings)):
             raise ValueError("params or grads changed while the step was checking them")
-        state = plan.lay_out(settings, state)
-    if plan.cohorts is not state.cohorts or plan.missing != plan.operands.missing:
-        state = plan.form_blocks(state)
+        state = plan.lay_out(function, settings, state)
+    if plan.blocks.cohorts is not state.cohorts or plan.blocks.missing != plan.operands.missing:
+        state, plan.blocks = form_blocks(state, plan.kinds, plan.operands.missing, plan.needs_run)
     return plan, arrays, state

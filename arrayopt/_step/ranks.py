@@ -9,6 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arrays.errors import NonFiniteError
+from .._backends.block import Block
+from .._policy.settings import Numbers, Settings
+from .._state.state import State
 from .refusals import BadGradient
 
 INLINE_VALUES = 62
@@ -26,6 +29,23 @@ class Ranks:
         self.comm, self.is_sharded, self._is_settled = comm, is_sharded, False
         self.signature = signature
         """What every rank must agree on at the next exchange."""
+
+    def agree_on(
+        self, state: State, settings: Settings, numbers: list[Numbers], blocks: Sequence[Block]
+    ) -> None:
+        """Note the step that is about to run."""
+        for group in (settings.groups[cohort.group] for cohort in state.cohorts if cohort.moves):
+            if self.is_sharded and (name := group.reach.array_function):
+                raise ValueError(f"{name} needs whole arrays, so its rule cannot be sharded")
+        counts = [(each.after(state.t - state.since).steps, each.moves) for each in state.cohorts]
+        self.signature = (
+            (state.t, state.held, [n for own in numbers for n in own if not callable(n)]),
+            [
+                (k, r.dtype, r.rule, counts[state.cohort_of[r.position or 0]])
+                for k, r in state.records.items()
+            ],
+            [list(block.members.rows) for block in blocks if self.is_sharded],
+        )
 
     def norms(self, pieces: ArrayLike) -> NDArray[np.float64]:
         """Of whole arrays, from those of each rank's pieces."""

@@ -43,18 +43,15 @@ def _cause(refusal: NotFinite, operands: Operands, arrays: list[Array]) -> str:
         for leaf, array, g in zip(leaves, column, arrays[count:], strict=False):
             if g is None or 0 in g.shape or (is_of_x and leaf.dtype != refusal.args[0]):
                 continue
-            name, dtype = (
-                leaf_name(leaf.path, tree),
-                leaf.dtype if is_of_x else precision(leaf.dtype),
-            )
+            name = leaf_name(leaf.path, tree)
+            dtype = leaf.dtype if is_of_x else precision(leaf.dtype)
             with library.on(leaf.device):
-                if not library.is_finite(array):
+                if not (is_of_x or library.is_finite(array)):
                     return f"{name} holds {'NaN' if xp.any(xp.isnan(array)) else 'an infinity'}"
                 if tree == "grads" or not isinstance(refusal, BadGradient):
-                    size = float(xp.max(xp.abs(array)))
-                    largest.append(
-                        (size / np.finfo(precision(dtype)).max ** 0.5, size, name, dtype)
-                    )
+                    size = float(xp.max(xp.abs(xp.where(xp.isfinite(array), array, 0))))
+                    share = size / np.finfo(precision(dtype)).max ** 0.5
+                    largest.append((share, size, name, dtype))
     if isinstance(refusal, TunerOverflows):
         return "the values that the rule tunes have overflowed"
     if not largest:

@@ -6,7 +6,7 @@ from .._arrays.leaves import Model
 from .._arrays.libraries import NUMPY
 from .._arrays.types import Tree, Write
 from .._policy.policy import Policy, check_policy_argument
-from .._policy.settings import Numbers, Settings, settings_of
+from .._policy.settings import settings_of
 from .._state.cohorts import Key, Values
 from .._state.commit import commit
 from .._state.state import State
@@ -31,9 +31,9 @@ def take_step(
     inputs = numbers, source.values, state.held, t - source.since, state.is_wary
     try:
         if ranks:
-            _join(ranks, plan, settings, numbers, source)
-        if plan.only is not None and not ranks:
-            writes, (values, norm, is_wary) = plan.only.program.alone(plan.only, None, inputs)
+            ranks.agree_on(source, settings, numbers, plan.blocks.moving)
+        if (only := plan.blocks.only) is not None and not ranks:
+            writes, (values, norm, is_wary) = only.program.alone(only, None, inputs)
         else:
             writes, (values, norm, is_wary) = _merged(plan.run(source, arrays, ranks, inputs))
         if operands.delivers:
@@ -69,33 +69,9 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
     for own_writes, (own_values, own_norm, is_own_wary) in outcomes:
         writes += own_writes
         values |= own_values or {}
-        norm, is_wary = (
-            own_norm if norm is None else math.hypot(norm, own_norm),
-            is_wary or is_own_wary,
-        )
+        norm = own_norm if norm is None else math.hypot(norm, own_norm)
+        is_wary |= is_own_wary
     return writes, (values, norm, is_wary)
-
-
-def _join(
-    ranks: Ranks, plan: Plan, settings: Settings, numbers: list[Numbers], state: State
-) -> None:
-    """Tell the other processes what they must agree on."""
-    call = plan.operands.call
-    for group in set(call.groups) if ranks.is_sharded else ():
-        if (name := settings.groups[group].reach.array_function) and not settings.groups[
-            group
-        ].frozen:
-            raise ValueError(f"{name} needs whole arrays, so its rule cannot be sharded")
-    counts = [(each.counts_after(state.t - state.since)[0], each.moves) for each in state.cohorts]
-    ranks.signature = (
-        (state.t, state.held, [group.rule_name for group in settings.groups], list(state.records)),
-        [number for own in numbers for number in own if not callable(number)],
-        [len(block.members.rows) for block in plan.blocks if ranks.is_sharded],
-        [
-            (record.dtype, counts[state.cohort_of[record.position or 0]])
-            for record in state.records.values()
-        ],
-    )
 
 
 def init(policy: Policy, params: Tree) -> State:

@@ -49,8 +49,8 @@ class Call(NamedTuple):
 
     function: Function
     position: int
-    array_count: int | None = None
-    """For a function on the real arrays, how many it returns."""
+    places: tuple[str | None, ...] = ()
+    """For a function on the real arrays: each result's scratch memory, or None for a summary."""
 
 
 class Gather(NamedTuple):
@@ -83,14 +83,8 @@ class Spill(NamedTuple):
     stream: Stream
 
 
-class Fill(NamedTuple):
-    """Real arrays copied to scratch memory, where a pass can read them."""
-
-    stream: Stream
-
-
 Op: TypeAlias = (
-    Constant | Input | Pure | Call | Gather | Sum | Pool | Read | RootOfSize | Spill | Fill
+    Constant | Input | Pure | Call | Gather | Sum | Pool | Read | RootOfSize | Spill
     | Stream | Operation
 )  # fmt: skip
 

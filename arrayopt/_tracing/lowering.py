@@ -133,23 +133,21 @@ class Lowering:
                 text = self._pure(function, node.operands)
             case ops.Gather():
                 text = self._for_each_cohort(node.operands, names[0])
-            case ops.Call(function, position, None):
+            case ops.Call(function, position, ()):
                 called, arguments = self._name_of(function), ", ".join(names)
                 shared = f"{target}calls[{position}, {called}, {arguments}]"
                 alone = f"{target}{called}({arguments})"
                 return Line(
                     shared if self._layout.has_several_cohorts else alone, node.origin, shared
                 )
-            case ops.Call(function, _, count):
+            case ops.Call(function, _, places):
                 arguments = ", ".join(self._by_leaf(operand, True) for operand in node.operands)
-                text = f"block.call({self._name_of(function)}, {count}, {arguments})"
+                text = f"block.call({self._name_of(function)}, {places}, {arguments})"
             case Operation():  # on the way to a state or an argument of one number for each leaf
                 arguments = ", ".join(self._by_leaf(operand, False) for operand in node.operands)
                 text = f"block.on_vectors({node.op.array_api!r}, {arguments})"
             case ops.Read(field, extent):
                 text = f"block.{'vector' if extent is Extent.ONE else 'summaries'}({field!r})"
-            case ops.Fill(stream):
-                text = f"block.fill({stream.name!r}, {names[0]})"
         return Line(target + text, node.origin)
 
     def _pure(self, function: ops.Function, operands: Sequence[Node]) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 from types import FunctionType, TracebackType
 from typing import Any, TypeAlias
 
-from .._arrays.types import Write
+from .._arrays.types import Array, Write
 from .graph import Origin, Scope
 from .lowering import Line, Lowering, Segment
 from .passes import Pass
@@ -16,7 +16,7 @@ from .trace import Layout, Trace, record
 Sides: TypeAlias = tuple[bool, ...]
 Outcome: TypeAlias = tuple[list[Write], Any]
 """What a run would write, not yet written, and what the function returned."""
-Run: TypeAlias = Generator[tuple[Scope, Sequence[Any]], Sequence[Any] | None, Outcome]
+Run: TypeAlias = Generator[tuple[Scope, Sequence[Array]], Sequence[Array] | None, Outcome]
 
 _PARAMETERS = ["block", "calls", "inputs"]
 
@@ -25,9 +25,12 @@ class Calls(dict[tuple[Any, ...], object]):
     """The results of users' functions in one step. Cohorts that make the same call share it."""
 
     def __missing__(self, key: tuple[Any, ...]) -> object:
-        _, function, *arguments = key
-        self[key] = result = function(*arguments)
-        return result
+        position, function, *arguments = key
+        if any(each != each for each in arguments):  # a NaN would never be found again
+            key = position, function, repr(arguments)
+        if key not in self:
+            self[key] = function(*arguments)
+        return self[key]
 
 
 class Program:

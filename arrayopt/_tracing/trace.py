@@ -209,17 +209,16 @@ class Trace:
             if node.level is Level.ELEMENT:
                 stream = self._scratch()._replace(is_written=True)
                 nodes[i] = add(ops.Spill(stream), Level.ARRAYS, self._spread(arguments[i]))
-        op = ops.Call(function, len(self._effects), len(results))
+        streams = [self._scratch() if r.extent is Extent.ELEMENTS else None for r in results]
+        op = ops.Call(function, len(self._effects), tuple(s.name if s else None for s in streams))
         self._effects.append(call := add(op, Level.ARRAYS, *nodes, after=self._last_effect))
-        call.origin, values = _origin(), list[Traced]()
-        for i, result in enumerate(results):
-            node = add(ops.Pure(operator.getitem), Level.ARRAYS, call, self.node_of(i))
-            if result.extent is Extent.ELEMENTS:
-                filled = add(ops.Fill(stream := self._scratch()), Level.ARRAYS, node)
-                values.append(Element(self, add(stream, Level.ELEMENT, after=filled)))
-            else:
-                values.append(Summary(self, node))
-        return values
+        call.origin = _origin()
+        return [
+            Element(self, add(stream, Level.ELEMENT, after=call))
+            if stream
+            else Summary(self, add(ops.Pure(operator.getitem), Level.ARRAYS, call, self.node_of(i)))
+            for i, stream in enumerate(streams)
+        ]
 
     def _scratch(self) -> Stream:
         self._scratch_count += 1

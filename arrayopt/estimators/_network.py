@@ -87,7 +87,7 @@ class Network(NamedTuple):
     def loss_and_grads(
         self, X: Any, targets: Array, weights: Array | None, total: float, alpha: float
     ) -> tuple[Array, dict[str, list[Array]]]:
-        """The loss with its penalty, summed over a batch of weight `total`, and its mean's slope."""
+        """The penalised loss, summed over a batch of weight `total`, and its mean's slope."""
         xp, (*inputs, scores) = self.xp, self.forward(X)
         losses, delta = _losses_and_errors(xp, self.kind, scores, targets)
         if weights is not None:

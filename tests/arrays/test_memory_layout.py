@@ -1,6 +1,7 @@
 """Strides, shared memory, and the odd but ordinary arrays that users pass."""
 
 import gc
+import pickle
 import weakref
 from typing import NamedTuple
 
@@ -279,3 +280,16 @@ def test_a_gradient_is_copied_wherever_its_parameter_has_moved(orders, shared):
 def test_unaligned_arrays_with_no_axes():
     x, g = (unaligned(np.array(value), None) for value in (1.0, 0.25))
     assert ao.Optimizer(ao.SGD(lr=1)).step(x, g) == 0.75
+
+
+@pytest.mark.parametrize("backend", [None, "array-api"])
+@pytest.mark.parametrize(
+    "view", [lambda a: a[::2].T, lambda a: a.reshape(20, 30, -1).swapaxes(0, 1)]
+)
+def test_a_resumed_run_on_a_permuted_view_is_the_unbroken_one(backend, view):
+    x = view(np.random.default_rng(0).normal(size=(600, 70)))
+    (opt := ao.Optimizer(ao.LAMB(), backend=backend)).step(x, np.sin(x))
+    resumed, y = pickle.loads(pickle.dumps(opt)), x.copy()
+    for _ in range(5):
+        opt.step(x, np.sin(x)), resumed.step(y, np.sin(y))
+    assert_same(x, y)

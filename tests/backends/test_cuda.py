@@ -14,7 +14,7 @@ from .. import cuda_emulation
 from ..policies import all_policies, both_floats, random_run
 from ..rules.test_reference import assert_follows, every_case
 from ..ways import EMULATED, FUSED, assert_close, assert_same
-from .test_engine import RULE_OPERATIONS, operation_probe
+from .test_kernels import RULE_OPERATIONS, operation_probe
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Different settings for different leaves."""
 
 import copy
+import dataclasses
 import fnmatch
 import io
 import pickle
@@ -166,6 +167,25 @@ def test_a_default_that_was_given_holds(duplicate, explicit, unset, moves):
     assert duplicate(explicit) == explicit != unset == duplicate(unset)
     results = [FUSED.start(duplicate(policy), [1.0]).step([1.0])[0] for policy in (explicit, unset)]
     assert_close(tuple(results), moves, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "rebuild",
+    [
+        dataclasses.replace,
+        lambda policy: type(policy)(**policy.get_params(deep=False)),
+        lambda policy: policy.set_params(**policy.get_params(deep=False)),
+    ],
+)
+def test_a_policy_rebuilt_from_all_its_fields_still_inherits(rebuild):
+    policy = ao.SGD(maximize=True, clip_norm=9, groups={"0": rebuild(ao.SGD(lr=1))})
+    assert FUSED.start(policy, [1.0]).step([1.0]) == [2]
+    wrapped = ao.Lookahead(ao.AdamW(weight_decay=0.1))
+    assert rebuild(copy.copy(wrapped)) == wrapped
+
+
+def test_a_groups_policy_may_say_that_it_has_no_groups():
+    assert FUSED.start(ao.SGD(groups={"0": ao.SGD(lr=1, groups=None)}), [1.0]).step([1.0]) == [0]
 
 
 @given(st.lists(st.text("ab/*?[]!", max_size=5), unique=True), st.text("ab/[]", max_size=6))

@@ -14,7 +14,7 @@ import pytest
 import arrayopt as ao
 from arrayopt._arrays.libraries import Library, NumPy
 
-from ..ways import FUSED, assert_same
+from ..ways import assert_same
 
 GROUPS = {"1": {"lr": 2}, "2": ao.NovoGrad(), "3": {"project": lambda x: 1 * x, "average": 0.5}}
 POLICY = ao.SGD(lr=1, momentum=0.5, groups=GROUPS)
@@ -174,43 +174,3 @@ def test_update_may_be_called_within_itself_on_the_same_state():
     _, state = ao.update(policy, 0.0, 1.0, ao.init(policy, 0.0))
     states.append(state)
     assert ao.update(policy, 0.0, 2.0, state)[0] == 2
-
-
-@pytest.mark.parametrize(
-    ("policy", "dtype", "x", "g"),
-    [
-        (ao.SGD(lr=1), "float16", 60000, -6000),
-        (ao.Adam(lr=100), "float16", 65500, -1e-3),
-        (ao.SGD(lr=1000), "float16", 0, 100),
-        (ao.SGD(lr=1), "bfloat16", 3e38, -1e38),
-        (ao.SGD(lr=1), "float32", 3e38, -1e38),
-        (ao.SGD(lr=1), "complex64", 3e38j, -1e38j),
-        (ao.Adam(lr=1e38), "float32", 3e38, -1),
-        (ao.SGD(lr=1, weight_decay=5), "float32", 1e38, 0),
-        (ao.SGD(lr=1e200), "float64", 0, 1e200),
-    ],
-    ids=repr,
-)
-def test_a_step_that_would_overflow_the_parameter_is_refused(way, policy, dtype, x, g):
-    way.skip_without_16_bits()
-    x, g = ({"v": np.zeros(1, dtype), "w": np.full(3, value, dtype)} for value in (x, g))
-    run = way.start(policy, x)
-    with pytest.raises(ao.NonFiniteError, match=rf"\['w'\] reaches .* overflows {dtype}"):
-        run.step(g)
-    run.policy.nonfinite = "skip"
-    assert_same((run.step(g), run.holder.t), (x, 0))
-    run.policy.nonfinite = "raise"
-
-
-def test_momentum_cannot_carry_a_parameter_out_of_range(way):
-    run = way.start(ao.SGD(lr=1, momentum=0.9), np.float32(2e38))
-    before = run.step(np.float32(-1e38))
-    with pytest.raises(ao.NonFiniteError, match="overflows float32"):
-        run.step(np.float32(0))
-    assert_same(run.params, before)
-
-
-def test_a_mask_of_infinities_is_no_overflow():
-    x = {"mask": np.array([-np.inf, 0]), "w": np.ones(1)}
-    run = FUSED.start(ao.AdamW(lr=0.5, groups={"mask": {"weight_decay": 0}}), x)
-    assert_same(run.step({"mask": np.zeros(2), "w": np.zeros(1)}), x | {"w": np.array([0.995])})

@@ -1,6 +1,7 @@
 """A recorded rule means what a direct call of it means."""
 
 import itertools
+import math
 import traceback
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from arrayopt._step.checks import READ, G
 from arrayopt._step.plan import planned
 from arrayopt._tracing.graph import Scope
 
+from ..backends.test_kernels import policy_of
 from ..ways import FUSED, assert_close, assert_same
 from .test_user_rules import State, policy_for
 
@@ -186,3 +188,72 @@ def test_any_function_of_two_trees_can_be_recorded(way):
     plan, arrays, state = planned(cosine, settings, x, g, ao.State(), READ, way.backend)
     outcomes = plan.run(state, arrays, None, (settings.numbers,))
     assert [result for _, result in outcomes] == pytest.approx([0.96] * 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda xp, x, g, lr: xp.sort(g), r"xp\.sort cannot be used"),
+        (lambda xp, x, g, lr: g if g > 0 else x, r"`if` on an array.*xp\.where"),
+        (lambda xp, x, g, lr: g * math.exp(lr), "scalar_function"),
+        (lambda xp, x, g, lr: g * np.ones(2), "ndarray from outside"),
+        (lambda xp, x, g, lr: g * (x > 0), "multiply with these operands"),
+        (lambda xp, x, g, lr: g**x, "an array as an exponent"),
+        (lambda xp, x, g, lr: g @ x, "the operator @.*array_function"),
+        (lambda xp, x, g, lr: g[0], "indexing"),
+        (lambda xp, x, g, lr: g / g.size, r"\.size"),
+        (lambda xp, x, g, lr: np.exp(g), r"xp\.exp.*array_function"),
+        (lambda xp, x, g, lr: np.linalg.norm(g), "a NumPy function"),
+        (lambda xp, x, g, lr: xp.sum(g), "totals, norm or rms"),
+        (lambda xp, x, g, lr: g > 0, "booleans into numbers"),
+        (lambda xp, x, g, lr: g if ao.norm(g) > 1 else x, "`if` on an array"),
+    ],
+)
+def test_what_cannot_be_recorded_is_named(function, message):
+    with pytest.raises(TypeError, match=message):
+        FUSED.start(policy_of(function), np.ones(2)).step(np.ones(2))
+
+
+def test_a_call_with_a_nan_runs_once_too():
+    calls = []
+    note = ao.scalar_function(lambda value: calls.append(value) or 1)
+
+    def rule(x, g, state: State, t, *, lr):
+        return note(t * math.nan) * g, state
+
+    run = FUSED.start(policy_for(rule), [0.0, 0.0])
+    run.step([1.0, None]), run.step([1.0, 1.0])
+    assert 2 <= len(calls) <= 3  # the leaves' counts differ in the second step
+
+
+def test_a_function_on_arrays_may_reuse_its_result(way):
+    class Kept(NamedTuple):
+        last: ao.Summary
+
+    buffer = way.arrays(np.zeros(1))
+
+    def reusing(array):
+        if way.library != "jax.numpy":
+            buffer[...] = array
+            return buffer
+        return array
+
+    @ao.array_function
+    def twice(g) -> tuple[np.ndarray, ao.Summary]:
+        return reusing(g), reusing(g)
+
+    def rule(x, g, state: Kept, t, *, lr):
+        step, last = twice(g)
+        return step, Kept(last)
+
+    run, g = way.start(policy_for(rule, project=reusing), [np.zeros(1)] * 2), [[1.0], [2.0]]
+    assert_close(np.array(run.step(list(np.array(g)))), np.array(g))
+    assert [run.state(path)["last"].tolist() for path in "01"] == g
+
+
+def test_groups_with_their_own_tuners_share_one_recording():
+    x = [np.ones(1)] * 3
+    run = FUSED.start(ao.SGD(groups={k: ao.Prodigy() for k in "012"}), x)
+    alone = [FUSED.trajectory(ao.Prodigy(), x[0], [k * x[0]] * 4)[-1] for k in (1, -2, 3)]
+    assert_close([run.step([k * x[0] for k in (1, -2, 3)]) for _ in range(4)][-1], alone)
+    assert len({block.program for block in run.holder._state.plan.blocks.moving}) == 1

@@ -1,13 +1,12 @@
 """Binds compiled passes to NumPy arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from ..._arrays.leaves import Leaf
 from ..._arrays.overlap import Overlaps
-from ..._arrays.types import Array, Indices, cached
+from ..._arrays.types import Array, Indices, Write, cached
 from ..._tracing.operations import OPERATIONS
 from ..._tracing.passes import Pass
 from ..backend import Backend, Launch, Members, Table
@@ -41,15 +40,11 @@ def _kernel(step: Pass) -> tuple[NativeFunction, int]:
 
 class LlvmStore(PackedStore):
     def new_slab(self, zeroed: bool) -> Array:
-        make, size, itemsize = (
-            np.zeros if zeroed else np.empty,
-            self.offsets[-1],
-            self.dtype.itemsize,
-        )
+        make, size = np.zeros if zeroed else np.empty, self.offsets[-1]
         if size < SMALLEST_ALIGNED_SLAB:
             return make(size, self.dtype)
-        padded = make(size + VECTOR_BYTES // itemsize, self.dtype)
-        start = -address_of(padded) % VECTOR_BYTES // itemsize
+        padded = make(size + VECTOR_BYTES // self.dtype.itemsize, self.dtype)
+        start = -address_of(padded) % VECTOR_BYTES // self.dtype.itemsize
         return padded[start : start + size]
 
 
@@ -75,7 +70,7 @@ class LlvmRunner(PackedRunner):
         count, slots = step.total_count, len(self.leaves)
         bins = (chunks[:, SLOT, None] + slots * np.arange(len(step.sums))).ravel()
 
-        def launch(members: Members, *arguments: Array) -> Sequence[Any]:
+        def launch(members: Members, *arguments: Array) -> Sequence[Array | Write]:
             if staff:
                 staff()
             slabs, writes = ((), ()) if self.in_place else self.slabs(step, members)
@@ -85,11 +80,8 @@ class LlvmRunner(PackedRunner):
             if not step.norm_count:
                 return sums
             squares = np.bincount(bins, job.terms, slots * len(sums))
-            norms = np.sqrt(squares).astype(self.dtype)
-            return [
-                *sums[:count],
-                *[norms[k * slots : (k + 1) * slots] for k in range(count, len(sums))],
-            ]
+            norms = np.sqrt(squares).astype(self.dtype).reshape(-1, slots)
+            return [*sums[:count], *map(norms.__getitem__, range(count, len(sums)))]
 
         return launch
 

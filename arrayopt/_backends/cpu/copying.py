@@ -100,10 +100,8 @@ def _boxes(shape: tuple[int, ...], strides: tuple[int, ...], own: tuple[int, ...
     width = min(across[0], TRANSPOSED_WIDTH if abs(steps[-2, 0]) < abs(across[1]) else BOX_ELEMENTS)
     box = [*[1] * (len(table) - 2), BOX_ELEMENTS // width, width]
     corners = np.array(list(itertools.product(*map(range, itertools.repeat(0), lengths, box))))
-    sizes, plane = (
-        np.minimum(box, lengths - corners),
-        np.tile(steps[-2:].ravel(), (len(corners), 1)),
-    )
+    sizes = np.minimum(box, lengths - corners)
+    plane = np.tile(steps[-2:].ravel(), (len(corners), 1))
     return np.column_stack([0 * corners[:, 0], corners @ steps, sizes[:, -2:], plane])
 
 
@@ -112,20 +110,25 @@ class NativeStager(Stager):
 
     def __init__(self, library: Library, staged: Mapping[int, Staged], addresses: Indices) -> None:
         super().__init__(library, staged, addresses)
-        native = {i: s for i, s in staged.items() if s.dtype == s.scratch.dtype and s.scratch.size}
+        native = {
+            i: each
+            for i, each in staged.items()
+            if each.expected.header[0] == each.scratch.dtype and each.scratch.size
+        }
         self.staged = {i: each for i, each in staged.items() if i not in native}
         self._given, self._own = np.zeros_like(addresses), np.zeros_like(addresses)
         self._own[self.places], self._memory = self.own_addresses, native
         self._inward = self._launches(native, "", "own_")
         self._outward = self._launches(
-            {i: s for i, s in native.items() if s.is_written}, "own_", ""
+            {i: s for i, s in native.items() if s.expected.is_parameter}, "own_", ""
         )
 
     def _launches(
         self, staged: Mapping[int, Staged], source: str, target: str
     ) -> list[Callable[[], object]]:
         by_itemsize: dict[int, dict[int, Indices]] = {}
-        for i, (scratch, _, strides, _) in staged.items():
+        for i, (scratch, expected) in staged.items():
+            strides = expected.header[-1]
             by_itemsize.setdefault(scratch.itemsize, {})[i] = _boxes(
                 scratch.shape, strides, scratch.strides
             )

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..._arrays.leaves import Leaf
 from ..._arrays.libraries import CuPy
-from ..._arrays.types import Array, cached
+from ..._arrays.types import Array, Write, cached
 from ..._tracing.passes import Pass
-from ..backend import Backend, Launch, Members
+from ..backend import Backend, Launch, Members, Table
 from ..packed import SLOT, PackedRunner, PackedStore
+from ..store import Store
 from . import source
 
 OPTIONS = ("--fmad=false",)
@@ -47,26 +48,21 @@ class CudaRunner(PackedRunner):
     library: CuPy
     shortest_chunk, longest_chunk, chunks_wanted = source.THREADS * source.LANES, 1 << 14, 4096
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, table: Table, store: Store, leaves: Sequence[int], in_place: bool) -> None:
+        super().__init__(table, store, leaves, in_place)
         # New memory for each change, since an earlier launch may not have read the old yet.
         self._upload = functools.lru_cache(8)(functools.partial(_upload, self.library, self.like))
 
     @functools.cached_property
     def _chunks(self) -> tuple[Array, Array]:
         """On the device: the chunks, and where those of each slot start."""
-        starts = np.searchsorted(self.chunks[:, SLOT], np.arange(len(self.leaves) + 1)).astype(
-            np.int64
-        )
+        starts = self.chunks[:, SLOT].searchsorted(np.arange(len(self.leaves) + 1)).astype(np.int64)
         adopt, device = self.library.adopt, self.like.device
         return adopt(self.chunks, device), adopt(starts, device)
 
     def bind(self, step: Pass) -> Launch:
-        table, columns, cupy = (
-            self.table,
-            [self.table.columns[name] for name in step.names.columns],
-            self.library.cupy,
-        )
+        table, cupy = self.table, self.library.cupy
+        columns = [table.columns[name] for name in step.names.columns]
         fitting = (n for n in CAPACITIES if source.argument_dtype(step, n).itemsize <= MOST_BYTES)
         capacity = next((n for n in fitting if len(table.addresses) <= n), 0)
         kernel, layout = _kernel(cupy, step, capacity), source.argument_dtype(step, capacity)
@@ -77,7 +73,7 @@ class CudaRunner(PackedRunner):
             blocks = blocks if step.norm_count or step.stores else min(blocks, MOST_SUMMING_BLOCKS)
             partials = cupy.empty((blocks, len(step.sums)), np.float64)
 
-        def launch(members: Members, numbers: bytes, *vectors: Array) -> Sequence[Any]:
+        def launch(members: Members, numbers: bytes, *vectors: Array) -> Sequence[Array | Write]:
             chunks = self._chunks[0]
             if step.is_sparse:
                 chunks = self.library.adopt(self.selected(members), self.like.device)
@@ -110,7 +106,7 @@ class CudaRunner(PackedRunner):
         with self.library.on(self.like.device):
             kernel((blocks,), (source.THREADS,), (packed,))
 
-    def _sums(self, step: Pass, partials: Array) -> Sequence[Any]:
+    def _sums(self, step: Pass, partials: Array) -> Sequence[Array | Write]:
         norms = self._norms(partials)[step.total_count :] if step.norm_count else []
         if not step.total_count:
             return norms
