@@ -40,6 +40,8 @@ def paths_of(structure: optree.PyTreeSpec) -> list[str]:
 
 def pair_flattener(structure: optree.PyTreeSpec, paths: list[str], grads: Tree) -> Flatten:
     """For `(params, grads)` like these. It raises ValueError for trees of another structure."""
+    if structure.is_leaf():
+        return list
     try:
         structure.flatten_up_to(grads)
     except ValueError:

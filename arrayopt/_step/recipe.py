@@ -93,16 +93,16 @@ def _has_large_numbers(options: Options, norm: Traced) -> bool:
     """Whether x might overflow. Looking doubles the work, so ordinary steps are spared it."""
     trace, policy = options.trace, options.policy
     nodes = kernel_nodes(trace.graph.stores.values())
-    tuned = [abs(Scalar(trace, n)) for n in nodes if n.level <= Level.COHORT and is_tuned(n)]
+    tuned = [Scalar(trace, n) for n in nodes if n.level <= Level.COHORT and is_tuned(n)]
     rate = policy.lr if "lr_scale" in trace.columns else options.scaled(policy.lr)
     size = rate * (1.0 + norm)
     if tuned:  # a tuned rate is rightly large where gradients are small
-        size += sum(tuned[1:], tuned[0]) * (1e-9 + norm)
+        size += trace.pure(math.hypot, *tuned) * (1e-9 + norm)
     if trace.holds_for(all, size < math.sqrt(options.largest)):
         decay = policy.weight_decay
         return trace.holds_for(any, decay) and trace.holds_for(any, rate * decay > 1)
     for number in tuned:
-        trace.require(number <= float(options.limits.max), TunerOverflows())
+        trace.require(abs(number) <= float(options.limits.max), TunerOverflows())
     return True
 
 

@@ -15,7 +15,7 @@ from .graph import Graph, Level, Node, Origin, Scope, ancestors, kernel_nodes
 from .operations import Operation
 from .passes import Instruction, Number, Pass, Place, Stream
 from .standins import SPELLINGS
-from .trace import Layout, make_tuple
+from .trace import Layout, make_dict, make_tuple
 
 
 class Line(NamedTuple):
@@ -154,6 +154,8 @@ class Lowering:
         names = list(map(self._name, operands))
         if function in SPELLINGS:
             return SPELLINGS[function].format(*names)
+        if function is make_dict:
+            return f"{{{names[0]}: {names[1]}}}"
         if function is getattr:
             return f"{names[0]}.{names[1][1:-1]}"
         return _tuple(names) if function is make_tuple else self._name_of(function) + _tuple(names)

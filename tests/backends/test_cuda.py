@@ -59,9 +59,7 @@ def test_every_option_and_dtype_compiles(nvrtc, dtype):
         maximize=True, accumulate=2, clip_value=1, clip_norm=1, lr_scale=[1, 2], bounds=(0, [1, 2]),
         average=0.9, groups={"a": {"weight_decay": 0}, "b": ao.YellowFin()},
     )  # fmt: skip
-    assert nvrtc(ao.explain(policy, dtype, "cuda")).count(".entry") == (
-        10 if dtype == "float16" else 7
-    )
+    assert nvrtc(ao.explain(policy, dtype, "cuda")).count(".entry") == 7
 
 
 @pytest.mark.parametrize("name", RULE_OPERATIONS)
