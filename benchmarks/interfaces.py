@@ -111,6 +111,13 @@ def some_none(xs: Arrays, gs: Arrays) -> Step:
     return in_turns(xs, [[None, *gs[1:]], [*gs[:-1], None]])
 
 
+def staggered(xs: Arrays, gs: Arrays) -> Step:
+    opt, rng = ao.Optimizer(ao.Adam()), np.random.default_rng(0)
+    for _ in range(40):
+        opt.step(xs, [g if rng.random() < 2 / 3 else None for g in gs])
+    return partial(opt.step, xs, gs)
+
+
 def nested(xs: Arrays, gs: Arrays) -> Step:
     trees = ({"layers": [{"weight": array} for array in arrays]} for arrays in (xs, gs))
     return partial(ao.Optimizer(ao.Adam()).step, *trees)
@@ -188,8 +195,10 @@ WAYS = {
     "other gradient arrays each time": Way(beside_dense(other_gradients)),
     "other parameter arrays each time": Way(beside_dense(other_parameters)),
     "other None gradients each time": Way(beside_dense(some_none)),
+    "dense, after 40 steps of random None": Way(beside_dense(staggered)),
     "nested dicts": Way(beside_dense(nested)),
     "groups": Way(partial(laid_out, groups={"*0": {"lr": 1e-4}})),
+    "project=np.abs": Way(partial(laid_out, project=np.abs), 52),
     "compute_step": Way(computing),
     "update": Way(updating, 44),
     "minimize, a step": Way(beside_dense(minimizing)),

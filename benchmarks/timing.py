@@ -45,6 +45,8 @@ def race(steps: dict[str, Step], rounds: int = 7, wait: Step = lambda: None) -> 
     for step in steps.values():
         step()  # compiles
     calls = {name: int(0.02 / seconds_a_call(step, 1)) for name, step in steps.items()}
+    # Again, since an early step may still have been compiling.
+    calls |= {name: int(0.02 / seconds_a_call(steps[name], 1)) for name, n in calls.items() if n}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     gc.freeze()  # or one contender would pay for collections among the frameworks' objects
     for _ in range(rounds):

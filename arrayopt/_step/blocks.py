@@ -1,8 +1,8 @@
 """Sorting a model's leaves into cohorts, and the cohorts into blocks that share launches."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import repeat
-from typing import NamedTuple
 
 from .._backends.backend import ABSENT, Launchers
 from .._backends.block import Block
@@ -58,7 +58,8 @@ class StepBlock(Block):
         return StepBlock(self.kind, rows, [self.cohorts[row] for row in kept])
 
 
-class Blocks(NamedTuple):
+@dataclass(slots=True)
+class Blocks:
     """They hold for any step from these `cohorts` that has these `missing` gradients."""
 
     cohorts: list[Cohort]
