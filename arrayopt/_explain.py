@@ -51,7 +51,7 @@ def explain(
     target = Choice(("passes", *_RENDERERS)).read("target", target)
     settings, heading, named = settings_of(policy), list[str](), dict[str, Pass]()
     for i, group in enumerate(settings.groups):
-        if not group.form.frozen:
+        if not group.static.frozen:
             program, passes = _second_step(settings, i, dtype)
             prefix = f"group{i}_" if i else ""
             heading += [f"# groups[{group.pattern!r}]"] if i else []
@@ -71,7 +71,7 @@ def _second_step(settings: Settings, number: int, dtype: str) -> tuple[Program, 
     names = X, G, *map(str, group.arrays)
     columns = tuple(Stream(Place.CALLER, name, part_dtype(dtype)) for name in names)
     program = new_program(
-        Recipe(step_leaf, group.form, dtype, precision(dtype), False, columns), False
+        Recipe(step_leaf, group.static, dtype, precision(dtype), False, columns), False
     )
     key = group.tuner or 0
     values: dict[Key, object] = {key: (*typed_values(None, group.rule), 0)}

@@ -43,10 +43,12 @@ def race(steps: dict[str, Step], rounds: int = 7, wait: Step = lambda: None) -> 
         return (time.perf_counter() - start) / (calls or 1)
 
     for step in steps.values():
-        step()  # compiles
+        start = time.perf_counter()
+        for _ in range(10):  # any of the first steps may compile
+            step()
+            if time.perf_counter() - start > 0.3:
+                break
     calls = {name: int(0.02 / seconds_a_call(step, 1)) for name, step in steps.items()}
-    # Again, since an early step may still have been compiling.
-    calls |= {name: int(0.02 / seconds_a_call(steps[name], 1)) for name, n in calls.items() if n}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     gc.freeze()  # or one contender would pay for collections among the frameworks' objects
     for _ in range(rounds):

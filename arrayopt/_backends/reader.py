@@ -50,7 +50,8 @@ class Reader:
     def _expect(self, kinds: list[type]) -> None:
         """Prepare for arrays of these types, some of which may be missing."""
         self._kinds, self._present = [], [kind is not type(None) for kind in kinds]
-        found = [e if is_there else None for e, is_there in zip(self._expected, self._present)]  # noqa: B905
+        pairs = zip(self._expected, self._present, strict=True)
+        found = [each if is_present else None for each, is_present in pairs]
         self._headers = [each.header for each in found if each]
         self._addressed = [
             bool(e and (self._notes_every_address or e.footprint is not NOWHERE)) for e in found

@@ -10,7 +10,8 @@ from array_api_compat import array_namespace, device
 
 from .._arrays.dtypes import widest_float
 from .._arrays.fields import Extent, StateField, field_of
-from .._arrays.types import Array
+from .._arrays.types import Array, cached
+from .._tracing.graph import Function
 from .._tracing.standins import Element
 from .._tracing.trace import ACTIVE, Trace
 
@@ -61,15 +62,24 @@ def rms(array: Array) -> Array:
 
 
 def _marked(
-    function: Callable[P, R], record: Callable[[Trace, tuple[object, ...]], object]
+    function: Callable[P, R], record: Callable[[Trace, Function, tuple[object, ...]], object]
 ) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if not (trace := ACTIVE.get()):
             return function(*args, **kwargs)
-        if kwargs:
-            raise TypeError(f"pass the arguments of {function.__name__} by position")
-        return cast(R, record(trace, args))
+        by_position = _by_position(function, tuple(kwargs)) if kwargs else function
+        return cast(R, record(trace, by_position, (*args, *kwargs.values())))
+
+    return call
+
+
+@cached
+def _by_position(function: Function, keywords: tuple[str, ...]) -> Function:
+    @functools.wraps(function)
+    def call(*values: object) -> object:
+        count = len(values) - len(keywords)
+        return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
 
     return call
 
@@ -77,23 +87,23 @@ def _marked(
 def scalar_function(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function of plain numbers, which then runs as ordinary Python at every step.
 
-    It takes positional arguments, and returns a number or a named tuple.
+    It returns a number or a named tuple.
     """
-    return _marked(function, lambda trace, args: trace.call(function, *args))
+    return _marked(function, lambda trace, called, args: trace.call(called, *args))
 
 
 def array_function(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a pure function that runs on each leaf's real arrays, unfused: for matrix work.
 
-    It takes positional arguments. It returns an array that broadcasts to the leaf's shape, or a
-    tuple of those and of `Summary` arrays, which its return annotation must then spell out.
+    It returns an array that broadcasts to the leaf's shape, or a tuple of those and of `Summary`
+    arrays, which its return annotation must then spell out.
     """
 
-    def record(trace: Trace, args: tuple[object, ...]) -> object:
+    def record(trace: Trace, called: Function, args: tuple[object, ...]) -> object:
         returns = typing.get_type_hints(function, include_extras=True).get("return")
         is_tuple = typing.get_origin(returns) is tuple
         fields = list(map(field_of, typing.get_args(returns) if is_tuple else [returns]))
-        results = trace.call_on_arrays(function, fields, args)
+        results = trace.call_on_arrays(called, fields, args)
         return tuple(results) if is_tuple else results[0]
 
     return _marked(function, record)

@@ -1,4 +1,4 @@
-"""A policy resolved for stepping: its groups, each split into a form and changing numbers."""
+"""A policy resolved for stepping: its groups, each split into static settings and numbers."""
 
 import operator
 from collections.abc import Collection, Sequence
@@ -21,8 +21,8 @@ Numbers = list[Any]
 """The values that a group gives each step. The rate comes first."""
 
 
-class Form(NamedTuple):
-    """The part of a policy that shapes a recorded step. Groups with one form share launches."""
+class StaticSettings(NamedTuple):
+    """What shapes a recorded step. Groups that agree on it, and on a tuner, share launches."""
 
     policy_type: type[Policy]
     wrapper_type: type[Policy] | None
@@ -34,7 +34,7 @@ class Form(NamedTuple):
     spans_model: bool
     frozen: bool
     differing: frozenset[int] = frozenset()
-    """The positions of the numbers that are not the same in all the groups with this form."""
+    """The positions of the numbers that are not the same in all such groups."""
 
 
 def wrapper_field(name: str, inner: Collection[str]) -> str:
@@ -87,7 +87,7 @@ class Group:
         name = self.rule.name if inherits else f"{pattern}:{self.rule.name}"
         self.tuner = name if self.reach.spans_model else None
         """Groups with the same tuner pool their sums, and share their Python values."""
-        self.form = Form(
+        self.static = StaticSettings(
             kind,
             type(wrapper) if wrapper else None,
             tuple(switches.items()),
@@ -124,9 +124,9 @@ class Settings:
         policy, wrapper = unwrapped(given)
         patterns = list(policy.groups or ())
         self.groups = [Group(policy, wrapper, pattern) for pattern in (None, *patterns)]
-        self.form_of = _share_forms(self.groups)
-        """For each group, a number that those with its form and its tuner have too."""
-        self.key = patterns, [(group.form, group.tuner) for group in self.groups]
+        self.first_alike = _find_alike(self.groups)
+        """For each group, the first with the same static settings and tuner."""
+        self.key = patterns, [(group.static, group.tuner) for group in self.groups]
         """All that a plan depends on."""
         self.numbers = [group.numbers for group in self.groups]
         self.accumulate, self.nonfinite = int(policy.accumulate), policy.nonfinite
@@ -179,12 +179,14 @@ class Settings:
         return [own[0] for own in matches]
 
 
-def _share_forms(groups: Sequence[Group]) -> list[int]:
-    """Note in each group's form which numbers differ, and return the first group that has it."""
-    firsts: dict[tuple[Form, str | None], int] = {}
-    form_of = [firsts.setdefault((group.form, group.tuner), i) for i, group in enumerate(groups)]
+def _find_alike(groups: Sequence[Group]) -> list[int]:
+    """For each group, the first that shares its launches. Note which of their numbers differ."""
+    firsts: dict[tuple[StaticSettings, str | None], int] = {}
+    first_alike = [
+        firsts.setdefault((group.static, group.tuner), i) for i, group in enumerate(groups)
+    ]
     differing: dict[int, set[int]] = {}
-    for group, i in zip(groups, form_of, strict=True):
+    for group, i in zip(groups, first_alike, strict=True):
         if group is not (first := groups[i]):
             pairs = enumerate(zip(group.numbers, first.numbers, strict=True))
             found = {
@@ -195,10 +197,10 @@ def _share_forms(groups: Sequence[Group]) -> list[int]:
             if not (group.inherits_rate and first.inherits_rate):  # `lr=` reaches only those
                 found.add(0)
             differing.setdefault(i, set()).update(found)
-    for group, i in zip(groups, form_of, strict=True):
+    for group, i in zip(groups, first_alike, strict=True):
         if i in differing:
-            group.form = group.form._replace(differing=frozenset(differing[i]))
-    return form_of
+            group.static = group.static._replace(differing=frozenset(differing[i]))
+    return first_alike
 
 
 def _live_views(policy: Policy) -> list[Collection[Any]]:

@@ -53,7 +53,7 @@ class State:
         self.t = self.skipped = 0
         self.held = 0
         """The gradients accumulated towards the next step."""
-        self.is_wary = False
+        self.may_overflow = False
         """Set once a step has been so large that it, or its momentum later, might overflow."""
         self.records: dict[str, Record] = {}
         self.stores: list[Store] = []
@@ -125,7 +125,7 @@ class State:
         for group in self.report[0].groups:
             if (tuner := group.tuner) and (values := self.values.get(tuner)):
                 by_name = dict(zip(group.rule.scalar_defaults, values, strict=False))
-                own = group.form.policy_type.tuned(by_name)
+                own = group.static.policy_type.tuned(by_name)
                 is_outer = tuner == group.rule.name
                 found |= own if is_outer else {f"{group.pattern}:{k}": v for k, v in own.items()}
         return found
@@ -175,14 +175,15 @@ class State:
             }
         run = {"t": self.t, "skipped": self.skipped, "held": self.held, "stats": self.stats}
         values = {_key_as_text(key): plain(each) for key, each in self.values.items()}
-        run |= {"wary": self.is_wary, "batches": plain(self.batches)}
+        run |= {"may_overflow": self.may_overflow, "batches": plain(self.batches)}
         return arrays | {RUN_KEY: run | {"leaves": leaves, "scalars": values}}
 
     def __setstate__(self, saved: Mapping[str, Any], copy: bool = True) -> None:
         State.__init__(self)
         run = saved[RUN_KEY]
         self.t = self.since = run["t"]
-        self.skipped, self.held, self.is_wary = run["skipped"], run["held"], bool(run.get("wary"))
+        self.skipped, self.held = run["skipped"], run["held"]
+        self.may_overflow = bool(run.get("may_overflow"))
         self.report, self.batches = dict(run["stats"]), plain(run["batches"])
         self.values = {_key_from_text(key): plain(each) for key, each in run["scalars"].items()}
         for path, entry in run["leaves"].items():

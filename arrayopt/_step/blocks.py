@@ -9,7 +9,7 @@ from .._backends.block import Block
 from .._state.cohorts import Cohort
 from .._state.state import State
 from .._tracing.passes import Stream
-from .._tracing.program import Program
+from .._tracing.program import Program, as_key
 from .checks import G
 from .options import Recipe
 from .recipe import program_for
@@ -82,12 +82,12 @@ def form_blocks(
     for case in number_of_case:
         kind, old, is_missing = case
         cohort, moves = state.cohorts[old], kind.takes_gradients and not is_missing
-        if not moves and cohort.moves and state.held and not kind.recipe.form.frozen:
+        if not moves and cohort.moves and state.held and not kind.recipe.static.frozen:
             # It still steps, on the gradients that it has accumulated.
             kind = kind.with_columns(tuple(s for s in kind.recipe.columns if s.name != G))
             moves, holds_again = True, False
         counts, values = cohort.counts_after(elapsed), state.values[cohort.key]
-        identity = moves and kind, cohort.group, counts, kind.tuner or values
+        identity = moves and kind, cohort.group, counts, kind.tuner or as_key(values)
         number_of_case[case] = number = number_of_cohort.setdefault(identity, len(new.cohorts))
         if number == len(new.cohorts):
             new.cohorts.append(Cohort(*counts, kind.tuner or number, moves, cohort.group))

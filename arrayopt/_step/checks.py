@@ -71,7 +71,7 @@ class CheckedCall:
 
     def _check(self, params: list[Array], grads: list[Array], settings: Settings) -> None:
         library, groups = self.library, [settings.groups[i] for i in self.groups]
-        frozen = [group.form.frozen for group in groups]
+        frozen = [group.static.frozen for group in groups]
         sparse = {i for i, g in enumerate(grads) if is_sparse(g) and not frozen[i]}
         self.sparse = {i for i in sparse if groups[i].steps_rows and self.mode is not READ}
         for i in sorted(self.sparse):

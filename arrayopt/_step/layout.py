@@ -13,12 +13,12 @@ from .checks import CheckedCall
 
 
 def lay_out(settings: Settings, call: CheckedCall, state: State) -> tuple[State, list[list[int]]]:
-    """A copy of `state` with a store for each form, dtype and device; and each store's leaves."""
+    """A copy of `state` with a store for each set of alike leaves, and the leaves of each."""
     state.check_fits(call.leaves)
     members: dict[object, list[int]] = {}
     # In the order of the paths, so that sums do not depend on how the leaves are nested.
     for i in sorted(range(len(call.paths)), key=call.paths.__getitem__):
-        key = settings.form_of[call.groups[i]], call.leaves[i].dtype, call.leaves[i].device
+        key = settings.first_alike[call.groups[i]], call.leaves[i].dtype, call.leaves[i].device
         members.setdefault(key, []).append(i)
 
     new, earlier = state.copy(), {store.leaves: store for store in state.stores}
@@ -36,7 +36,7 @@ def lay_out(settings: Settings, call: CheckedCall, state: State) -> tuple[State,
 
 
 def _refuse_complex_bounds(leaf: Leaf, group: Group) -> None:
-    if leaf.dtype in PARTS and group.is_bounded and not group.form.frozen:
+    if leaf.dtype in PARTS and group.is_bounded and not group.static.frozen:
         raise ValueError(
             f"{leaf_name(leaf.path)} is complex, so it cannot have bounds; use groups to bound "
             "only the real leaves, or project"

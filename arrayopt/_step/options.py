@@ -14,7 +14,7 @@ from .._arrays.fields import ELEMENTWISE
 from .._arrays.leaves import Leaf, adopt, check_like
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.types import Array, Traced
-from .._policy.settings import Form
+from .._policy.settings import StaticSettings
 from .._policy.signature import by_field
 from .._tracing.graph import Scope
 from .._tracing.passes import Stream
@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
 
     function: Callable[..., object]
     """Written for one leaf. It takes `Options`, and then any inputs that its caller passes."""
-    form: Form
+    static: StaticSettings
     dtype: str
     shown_dtype: str
     gives_change: bool = False
@@ -39,12 +39,14 @@ class Options:
     """`policy` and `wrapper` have the fields of the leaves' group, mostly as stand-ins."""
 
     def __init__(self, trace: Trace, recipe: Recipe) -> None:
-        self.trace, self.form, self.gives_change = trace, recipe.form, recipe.gives_change
+        self.trace, self.static, self.gives_change = trace, recipe.static, recipe.gives_change
         self.cohort, self.first_cohort = trace.cohort(), trace.item(trace.input("cohorts"), 0)
         self.dtype = dtype = recipe.dtype
-        values = dict(self.form.switches) | {key: trace.load(str(key)) for key in self.form.arrays}
-        for i, key in enumerate(self.form.numbers):
-            owner = self.cohort if i in self.form.differing else self.first_cohort
+        values = dict(self.static.switches) | {
+            key: trace.load(str(key)) for key in self.static.arrays
+        }
+        for i, key in enumerate(self.static.numbers):
+            owner = self.cohort if i in self.static.differing else self.first_cohort
             values[key] = trace.item(trace.item(trace.input("numbers"), owner.group), i)
         self.policy = SimpleNamespace(**by_field(values))
         self.wrapper = SimpleNamespace(**by_field(values, of_wrapper=True))
@@ -88,7 +90,7 @@ class Options:
         clips = policy.clip_norm is not None
         if not (self.checks or clips):
             return g, None
-        squares = self.checks and self.form.policy_type.squares_gradient
+        squares = self.checks and self.static.policy_type.squares_gradient
         # Asked for first, so that it shares the gradient's pass.
         x_norm = self._norm(decaying) if squares and decaying is not None else None
         bound = norm = self._norm(g) if squares and not clips else self._careful_norm(g, clips)
@@ -167,7 +169,7 @@ class Options:
         That takes float16, a user's rule, or a large entry in an array of scales.
         """
         signs, size, where = [], abs(self.stored_x), self.xp.where
-        if self.dtype == "float16" or self.form.revisions:
+        if self.dtype == "float16" or self.static.revisions:
             near = self.largest / 4 if self.dtype == "float16" else math.sqrt(self.largest)
             signs.append(where((size >= near) & (size < math.inf), math.inf, 0.0))
         if "lr_scale" in self.trace.columns:

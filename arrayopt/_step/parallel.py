@@ -50,7 +50,7 @@ class Parallel:
         library, given = model.library, model.gradients(grads)
         own: dict[int, Any] = {}
         for i, group in enumerate(settings.assign(model.paths)):
-            if given[i] is not None and not settings.groups[group].form.frozen:
+            if given[i] is not None and not settings.groups[group].static.frozen:
                 own[i] = checked_dense(library, model.leaves[i], given[i])
         start = [] if self._has_compared_replicas else model.arrays
         checksums = [zlib.crc32(to_numpy(x).tobytes()) for x in start]

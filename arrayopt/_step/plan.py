@@ -50,7 +50,7 @@ class Plan:
             )
             self.launchers.append(Launchers(runner))
             shown = "float32" if group.tuner and group.tuner in narrow else runner.dtype
-            recipe = Recipe(function, group.form, runner.like.dtype, shown, self.mode is CHANGE)
+            recipe = Recipe(function, group.static, runner.like.dtype, shown, self.mode is CHANGE)
             first = BlockKind(self.launchers[number], number, group.tuner, recipe)
             kinds |= {leaf: first.with_columns(call.columns_of(leaf)) for leaf in own}
         self.kinds = [kinds[leaf] for leaf in range(len(kinds))]

@@ -37,25 +37,25 @@ program_for = cached(new_program)
 
 
 def step_leaf(
-    options: Options, values: Traced, held: Traced, elapsed: Traced, is_wary: Traced
+    options: Options, values: Traced, held: Traced, elapsed: Traced, may_overflow: Traced
 ) -> tuple[Traced, Traced, Traced]:
     """Store the new x or, for `compute_step`, its change.
 
-    `values`, `held` and `is_wary` are those of the `State`, and `elapsed` counts the steps since
-    its cohorts were formed. Return the next values, the gradient's norm, and the next `is_wary`.
+    `elapsed` counts the steps since the cohorts were formed; the other inputs are the `State`'s.
+    Return the next `values`, the gradient's norm, and the next `may_overflow`.
     """
     trace, policy = options.trace, options.policy
     trace.norm_overflow = SquareOverflows() if options.checks else None
     _refuse_what_the_dtype_cannot_hold(options)
     x, has_large_entries = options.exact_x(), options.has_large_entries()
-    decaying = None if rule_decays(options.form.policy_type) else options.decaying(x)
+    decaying = None if rule_decays(options.static.policy_type) else options.decaying(x)
     penalised = None if policy.decoupled_weight_decay else decaying
 
     # Before the rule.
     g, is_due = options.accumulated(held)
     g, norm = options.checked_and_clipped(options.descending(g), penalised)
     if not is_due:
-        return None, norm, is_wary
+        return None, norm, may_overflow
     if penalised is not None:
         g = g + policy.weight_decay * penalised
 
@@ -69,7 +69,7 @@ def step_leaf(
     free = x + step
     bounded = options.bounded(free)
     iterate = new = options.projected(bounded)
-    if offset := options.form.policy_type.offset_to_average:
+    if offset := options.static.policy_type.offset_to_average:
         iterate = options.bounded(bounded + options.scaled(offset(state, policy)))
         trace.store_state("average", iterate)
     options.add_to_average(iterate, elapsed + 1)
@@ -81,12 +81,12 @@ def step_leaf(
     elif new is not free:
         step = options.xp.where(new == free, step, new - x)
     trace.store(OUT, step if options.gives_change else rounded)
-    is_wary = options.checks and (_has_large_numbers(options, norm) or is_wary)
-    if is_wary or has_large_entries:
+    may_overflow = options.checks and (_has_large_numbers(options, norm) or may_overflow)
+    if may_overflow or has_large_entries:
         was_finite = abs(options.stored_x) < math.inf  # a mask is rightly infinite
         overflow = trace.sum(options.xp.where(was_finite, 0 * rounded, 0.0))
         trace.require(overflow < math.inf, ParameterOverflows(options.dtype))
-    return next_values, norm, is_wary
+    return next_values, norm, may_overflow
 
 
 def _has_large_numbers(options: Options, norm: Traced) -> bool:
@@ -110,7 +110,10 @@ def _refuse_what_the_dtype_cannot_hold(options: Options) -> None:
     require, limits = options.trace.require, options.limits
     smallest, largest = float(limits.smallest_normal), float(limits.max)
     require(options.policy.lr <= largest, ValueError(f"lr is too large for {limits.dtype}"))
-    for name, field in fields_of(options.form.policy_type).items():
-        if getattr(field.range, "guards_division", False) and Setting(name) in options.form.numbers:
+    for name, field in fields_of(options.static.policy_type).items():
+        if (
+            getattr(field.range, "guards_division", False)
+            and Setting(name) in options.static.numbers
+        ):
             reason = f"{name} rounds to zero in {limits.dtype}; use {smallest:.2g} or more"
             require(getattr(options.policy, name) >= smallest, ValueError(reason))

@@ -29,7 +29,9 @@ class TunerOverflows(NotFinite): ...
 def explain_refusal(
     refusal: NotFinite, settings: Settings, operands: Operands, arrays: list[Array]
 ) -> NonFiniteError:
-    advice = "".join(sorted({group.form.policy_type.overflow_advice for group in settings.groups}))
+    advice = "".join(
+        sorted({group.static.policy_type.overflow_advice for group in settings.groups})
+    )
     return NonFiniteError(
         f"{_cause(refusal, operands, arrays)}. Nothing was changed. {advice}".rstrip()
     )

@@ -23,28 +23,28 @@ class Applied(NamedTuple):
 
 
 def apply_rule(options: Options, x: Traced, g: Traced, leaf_t: Traced, values: Traced) -> Applied:
-    trace, form = options.trace, options.form
-    defaults = signature_of(form.policy_type.rule).scalar_defaults
-    key = (options.first_cohort if form.spans_model else options.cohort).key
+    trace, static = options.trace, options.static
+    defaults = signature_of(static.policy_type.rule).scalar_defaults
+    key = (options.first_cohort if static.spans_model else options.cohort).key
     stored = trace.item(values, key)
-    t = trace.item(stored, -1) + 1 if form.spans_model else leaf_t
+    t = trace.item(stored, -1) + 1 if static.spans_model else leaf_t
     scalars = {name: trace.item(stored, i) for i, name in enumerate(defaults)}
-    step, state = _call(options, form.policy_type, options.policy, x, g, t, leaf_t, scalars)
-    if not form.spans_model and any(map(_is_total, trace.graph.nodes)):
+    step, state = _call(options, static.policy_type, options.policy, x, g, t, leaf_t, scalars)
+    if not static.spans_model and any(map(_is_total, trace.graph.nodes)):
         cannot_fuse("totals behind so many branches", "call it before them")
 
     results = [getattr(state, name) for name in defaults]
     for value, default in zip(results, defaults.values(), strict=True):
         if options.checks and isinstance(default, float) and is_tuned(trace.node_of(value)):
             trace.require(abs(value) < math.inf, TunerOverflows())
-    results += [t] if form.spans_model else []
+    results += [t] if static.spans_model else []
     return Applied(step, state, trace.by_key(key, tuple(results)) if results else None)
 
 
 def apply_wrapper(options: Options, x: Traced, step: Traced, t: Traced) -> Traced:
-    if not (wrapper := options.form.wrapper_type):
+    if not (wrapper := options.static.wrapper_type):
         return step
-    taken = signature_of(options.form.policy_type.rule).fields
+    taken = signature_of(options.static.policy_type.rule).fields
     return _call(options, wrapper, options.wrapper, x, step, t, t, {}, taken)[0]
 
 

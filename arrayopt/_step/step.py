@@ -28,14 +28,14 @@ def take_step(
     numbers = settings.at(t, lr) if settings.has_schedules or lr is not None else settings.numbers
     plan, arrays, source = planned(step_leaf, settings, params, grads, state, mode, backend)
     operands, is_due = plan.operands, state.held + 1 >= settings.accumulate
-    inputs = numbers, source.values, state.held, t - source.since, state.is_wary
+    inputs = numbers, source.values, state.held, t - source.since, state.may_overflow
     try:
         if ranks:
             ranks.agree_on(source, settings, numbers, plan.blocks.moving)
         if (only := plan.blocks.only) is not None and not ranks:
-            writes, (values, norm, is_wary) = only.program.alone(only, None, inputs)
+            writes, (values, norm, may_overflow) = only.program.alone(only, None, inputs)
         else:
-            writes, (values, norm, is_wary) = _merged(plan.run(source, arrays, ranks, inputs))
+            writes, (values, norm, may_overflow) = _merged(plan.run(source, arrays, ranks, inputs))
         if operands.delivers:
             unmoved = source.resting() if is_due else range(len(operands.leaves))
             writes += operands.delivering(arrays, unmoved)
@@ -55,8 +55,8 @@ def take_step(
         changes["held"] = 0 if is_due else state.held + 1
     if values:
         changes["values"] = source.values | values
-    if is_wary:
-        changes["is_wary"] = True
+    if may_overflow:
+        changes["may_overflow"] = True
     writes.append((state.__dict__.update, changes if source is state else vars(source) | changes))
     commit(writes, operands.library is not NUMPY and mode is not UPDATE)
     return operands.results(params, arrays, bool(unmoved)) if operands.delivers else params
@@ -65,13 +65,13 @@ def take_step(
 def _merged(outcomes: list[Outcome]) -> Outcome:
     writes: list[Write] = []
     values: dict[Key, Values] = {}
-    norm, is_wary = None, False
-    for own_writes, (own_values, own_norm, is_own_wary) in outcomes:
+    norm, may_overflow = None, False
+    for own_writes, (own_values, own_norm, own_may_overflow) in outcomes:
         writes += own_writes
         values |= own_values or {}
         norm = own_norm if norm is None else math.hypot(norm, own_norm)
-        is_wary |= is_own_wary
-    return writes, (values, norm, is_wary)
+        may_overflow |= own_may_overflow
+    return writes, (values, norm, may_overflow)
 
 
 def init(policy: Policy, params: Tree) -> State:

@@ -135,7 +135,7 @@ class Lowering:
                 text = self._for_each_cohort(node.operands, names[0])
             case ops.Call(function, position, ()):
                 called, arguments = self._name_of(function), ", ".join(names)
-                shared = f"{target}calls[{position}, {called}, {arguments}]"
+                shared = f"{target}calls.result({position}, {called}, {arguments})"
                 alone = f"{target}{called}({arguments})"
                 return Line(
                     shared if self._layout.has_several_cohorts else alone, node.origin, shared

@@ -8,7 +8,7 @@ from types import FunctionType, TracebackType
 from typing import Any, TypeAlias
 
 from .._arrays.types import Array, Write
-from .graph import Origin, Scope
+from .graph import Function, Origin, Scope
 from .lowering import Line, Lowering, Segment
 from .passes import Pass
 from .trace import Layout, Trace, record
@@ -21,16 +21,23 @@ Run: TypeAlias = Generator[tuple[Scope, Sequence[Array]], Sequence[Array] | None
 _PARAMETERS = ["block", "calls", "inputs"]
 
 
-class Calls(dict[tuple[Any, ...], object]):
+def as_key(value: Any) -> Any:
+    """A value as a dict's key. One that cannot be hashed, such as a list, equals only itself."""
+    try:
+        hash(value)
+    except TypeError:
+        return tuple(map(as_key, value)) if isinstance(value, tuple) else (type(value), id(value))
+    return value
+
+
+class Calls(dict[object, tuple[object, object]]):
     """The results of users' functions in one step. Cohorts that make the same call share it."""
 
-    def __missing__(self, key: tuple[Any, ...]) -> object:
-        position, function, *arguments = key
-        if any(each != each for each in arguments):  # a NaN would never be found again
-            key = position, function, repr(arguments)
-        if key not in self:
-            self[key] = function(*arguments)
-        return self[key]
+    def result(self, position: int, function: Function, *arguments: object) -> object:
+        key = position, function, *[each if each == each else "NaN" for each in as_key(arguments)]
+        if not (known := self.get(key)):
+            known = self[key] = function(*arguments), arguments  # whose ids must not be reused
+        return known[0]
 
 
 class Program:

@@ -293,3 +293,15 @@ def test_a_resumed_run_on_a_permuted_view_is_the_unbroken_one(backend, view):
     for _ in range(5):
         opt.step(x, np.sin(x)), resumed.step(y, np.sin(y))
     assert_same(x, y)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c16"])
+@pytest.mark.parametrize("shape", [(16, 16), (37, 50), (3, 33, 17), (20, 4200)])
+def test_transposed_arrays_are_copied_in_and_out_whole(dtype, shape):
+    start, g = np.random.default_rng(0).integers(99, size=(2, *shape)).astype(dtype)
+    base = np.full((*shape[:0:-1], shape[0] + 3), -1, dtype)
+    x = base[..., : shape[0]].T
+    x[...] = start
+    ao.Optimizer(ao.SGD(lr=1)).step(x, np.asfortranarray(g))
+    assert_same(x, start - g)
+    assert (base[..., shape[0] :] == -1).all()

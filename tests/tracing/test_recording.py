@@ -257,3 +257,23 @@ def test_groups_with_their_own_tuners_share_one_recording():
     alone = [FUSED.trajectory(ao.Prodigy(), x[0], [k * x[0]] * 4)[-1] for k in (1, -2, 3)]
     assert_close([run.step([k * x[0] for k in (1, -2, 3)]) for _ in range(4)][-1], alone)
     assert len({block.program for block in run.holder._state.plan.blocks.moving}) == 1
+
+
+@pytest.mark.parametrize("start", [[], np.zeros(0)], ids=["list", "array"])
+def test_python_values_need_no_hash_and_marked_functions_take_keywords(start):
+    class History(NamedTuple):
+        steps: object = start
+
+    @ao.scalar_function
+    def extended(steps, *, by):
+        return [*steps, by] if isinstance(steps, list) else np.append(steps, by)
+
+    total, scaled = ao.scalar_function(sum), ao.array_function(lambda a, *, by: a * by)
+
+    def rule(x, g, state: History, t, *, lr):
+        steps = extended(state.steps, by=t)
+        return scaled(g, by=total(steps)), History(steps)
+
+    all_grads = [[1.0, 1.0, 1.0], [1.0, None, 1.0], [1.0, 1.0, 1.0]]
+    last = FUSED.trajectory(policy_for(rule), [0.0, 0.0, np.float32(0)], all_grads)[-1]
+    assert last == [1 + 3 + 6, 1 + 3, 1 + 3 + 6]

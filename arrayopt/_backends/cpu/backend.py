@@ -64,15 +64,15 @@ class LlvmRunner(PackedRunner):
         fixed += [self.table.addresses[self.table.columns[name] :] for name in step.names.columns]
         free = source.FIRST_STREAM + len(step.streams) - len(fixed)
         job = Job(kernel, free, fixed, chunks, len(step.sums))
-        native, staff = launcher().bind(job), threads.share(job, chunks[:, LENGTH], cost)
-        if free == source.FIRST_STREAM and not (staff or step.norm_count):
+        native, start_workers = launcher().bind(job), threads.share(job, chunks[:, LENGTH], cost)
+        if free == source.FIRST_STREAM and not (start_workers or step.norm_count):
             return (lambda members, row: [(native, members, row)]) if step.is_final else native
         count, slots = step.total_count, len(self.leaves)
         bins = (chunks[:, SLOT, None] + slots * np.arange(len(step.sums))).ravel()
 
         def launch(members: Members, *arguments: Array) -> Sequence[Array | Write]:
-            if staff:
-                staff()
+            if start_workers:
+                start_workers()
             slabs, writes = ((), ()) if self.in_place else self.slabs(step, members)
             if step.is_final:
                 return [(native, members, *arguments, *slabs), *writes]

@@ -14,25 +14,34 @@ from .jit import NativeCode, NativeFunction, fields
 from .launch import Job, launcher
 from .source import load
 
-BOX_ELEMENTS, TRANSPOSED_WIDTH = 1 << 16, 16
-"""Both ends of a box stay in the cache, even where one is the other's transpose."""
+BOX_ELEMENTS, SIDE = 1 << 16, 16
+"""A box that transposes is one square wide, so that both its ends stay in the cache."""
 _NAMES = (
-    "array",
-    "start",
-    "own_start",
-    "rows",
-    "columns",
-    "down",
-    "own_down",
-    "across",
-    "own_across",
-)
+    "array", "start", "own_start", "rows", "columns", "down", "own_down", "across", "own_across",
+)  # fmt: skip
 
 
 class _Box(ctypes.Structure):
     """A chunk: where it starts, and its strides, in the caller's array and in our own copy."""
 
     _fields_ = tuple((name, ctypes.c_int64) for name in _NAMES)
+
+
+def _transpose_square(itemsize: int, source: str, target: str) -> str:
+    """IR that turns a square over in registers, from `%from.row` to `%to.row`."""
+    vector, half, rounds = f"<{SIDE} x i{8 * itemsize}>", SIDE // 2, SIDE.bit_length() - 1
+    lines, strides = [], {"": "%box.down", "own_": "%box.own_across"}
+    for k in range(SIDE):
+        for end, stride in (("from", strides[source]), ("to", strides[target])):
+            lines.append(f"%{end}{k}.offset = mul i64 {stride}, {k}")
+            lines.append(f"%{end}{k} = getelementptr i8, ptr %{end}.row, i64 %{end}{k}.offset")
+        lines.append(f"%v0.{k} = load {vector}, ptr %from{k}, align 1")
+    for n, k in itertools.product(range(rounds), range(SIDE)):  # each interleaves the two halves
+        picks = ", ".join(f"i32 {k % 2 * half + i // 2 + i % 2 * SIDE}" for i in range(SIDE))
+        pair = f"{vector} %v{n}.{k // 2}, {vector} %v{n}.{k // 2 + half}"
+        lines.append(f"%v{n + 1}.{k} = shufflevector {pair}, <{SIDE} x i32> <{picks}>")
+    lines += [f"store {vector} %v{rounds}.{k}, ptr %to{k}, align 1" for k in range(SIDE)]
+    return "\n  ".join(lines)
 
 
 @cached
@@ -48,22 +57,35 @@ entry:
   {load("%own_array", "ptr", "%own_arrays", "%box.array")}
   %source = getelementptr i8, ptr %{source}array, i64 %box.{source}start
   %target = getelementptr i8, ptr %{target}array, i64 %box.{target}start
-  %is_dense = icmp eq i64 %box.across, %box.own_across
+  %dense.across = icmp eq i64 %box.across, {itemsize}
+  %own_dense.across = icmp eq i64 %box.own_across, {itemsize}
+  %own_dense.down = icmp eq i64 %box.own_down, {itemsize}
+  %is_dense = and i1 %dense.across, %own_dense.across
+  %is_transposed = and i1 %dense.across, %own_dense.down
+  %is_one_wide = icmp eq i64 %box.columns, {SIDE}
+  %has_squares = and i1 %is_transposed, %is_one_wide
   %absent = icmp eq ptr %array, null
   br i1 %absent, label %done, label %row
 row:
   %rows = phi i64 [%box.rows, %entry], [%rows.left, %row.end]
   %from.row = phi ptr [%source, %entry], [%from.below, %row.end]
   %to.row = phi ptr [%target, %entry], [%to.below, %row.end]
+  %has_room = icmp sge i64 %rows, {SIDE}
+  %is_square = and i1 %has_squares, %has_room
+  br i1 %is_square, label %square, label %one_row
+square:
+  {_transpose_square(itemsize, source, target)}
+  br label %row.end
+one_row:
   br i1 %is_dense, label %whole, label %element
 whole:
   %bytes = mul i64 %box.columns, {itemsize}
   call void @llvm.memcpy.p0.p0.i64(ptr %to.row, ptr %from.row, i64 %bytes, i1 false)
   br label %row.end
 element:
-  %columns = phi i64 [%box.columns, %row], [%columns.left, %element]
-  %from = phi ptr [%from.row, %row], [%from.next, %element]
-  %to = phi ptr [%to.row, %row], [%to.next, %element]
+  %columns = phi i64 [%box.columns, %one_row], [%columns.left, %element]
+  %from = phi ptr [%from.row, %one_row], [%from.next, %element]
+  %to = phi ptr [%to.row, %one_row], [%to.next, %element]
   %value = load i{8 * itemsize}, ptr %from, align 1
   store i{8 * itemsize} %value, ptr %to, align 1
   %from.next = getelementptr i8, ptr %from, i64 %box.{source}across
@@ -72,9 +94,12 @@ element:
   %more.columns = icmp ne i64 %columns.left, 0
   br i1 %more.columns, label %element, label %row.end
 row.end:
-  %from.below = getelementptr i8, ptr %from.row, i64 %box.{source}down
-  %to.below = getelementptr i8, ptr %to.row, i64 %box.{target}down
-  %rows.left = sub i64 %rows, 1
+  %copied = phi i64 [{SIDE}, %square], [1, %whole], [1, %element]
+  %from.down = mul i64 %copied, %box.{source}down
+  %to.down = mul i64 %copied, %box.{target}down
+  %from.below = getelementptr i8, ptr %from.row, i64 %from.down
+  %to.below = getelementptr i8, ptr %to.row, i64 %to.down
+  %rows.left = sub i64 %rows, %copied
   %more.rows = icmp ne i64 %rows.left, 0
   br i1 %more.rows, label %row, label %done
 done:
@@ -85,7 +110,7 @@ declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)""").function("copy")
 
 @cached
 def _boxes(shape: tuple[int, ...], strides: tuple[int, ...], own: tuple[int, ...]) -> Indices:
-    """Boxes run across our copy's densest axis, and down the caller's densest of the others."""
+    """Boxes lie in the plane of each end's densest axis, and their rows run along the caller's."""
     axes = [(1, 1 << 62, 0)] * 2  # a length and two strides each, and as few as will do
     for length, step, own_step in sorted(
         zip(shape, strides, own, strict=True), key=lambda axis: -axis[2]
@@ -96,8 +121,10 @@ def _boxes(shape: tuple[int, ...], strides: tuple[int, ...], own: tuple[int, ...
         )
     *outer, across = axes
     table = np.array([*sorted(outer, key=lambda axis: -abs(axis[1])), across])
+    if transposes := 0 < abs(table[-2, 1]) < abs(across[1]):
+        table[-2:] = table[[-1, -2]]
     lengths, steps = table[:, 0], table[:, 1:]
-    width = min(across[0], TRANSPOSED_WIDTH if abs(steps[-2, 0]) < abs(across[1]) else BOX_ELEMENTS)
+    width = min(lengths[-1], SIDE if transposes else BOX_ELEMENTS)
     box = [*[1] * (len(table) - 2), BOX_ELEMENTS // width, width]
     corners = np.array(list(itertools.product(*map(range, itertools.repeat(0), lengths, box))))
     sizes = np.minimum(box, lengths - corners)

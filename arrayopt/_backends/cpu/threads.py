@@ -49,7 +49,7 @@ def share(job: Job, lengths: Indices, cost: int = 1) -> Callable[[], None] | Non
     shares = np.searchsorted(ends - costs / 2, np.arange(count + 1) * (ends[-1] / count))
     job.threads = count
     job.point_to(shares=shares, mailboxes=pool.memory, share=pool.code.function("share"))
-    return functools.partial(pool.staff, count)
+    return functools.partial(pool.start_workers, count)
 
 
 def _held_lock() -> int:
@@ -79,7 +79,7 @@ class Pool:
         if hasattr(os, "register_at_fork"):  # forking is safe only with no threads running
             os.register_at_fork(before=self._stop, after_in_child=self._reset)
 
-    def staff(self, count: int) -> None:
+    def start_workers(self, count: int) -> None:
         if len(self.threads) + 1 >= count:
             return
         with self._lock:
