@@ -8,7 +8,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 # A misaligned wide load faults on a GPU, so it traps here.
-FLAGS = "-O1 -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -w"
+FLAGS = "-O0 -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error -w"
 
 
 def build(text, mode=ctypes.RTLD_LOCAL):
