@@ -69,9 +69,12 @@ def _carry_counts(settings: Settings, call: CheckedCall, state: State, new: Stat
     # A rule that has only now come to span the model goes on from its most advanced leaf.
     for case in sorted(example, key=lambda case: -case[0].steps):
         cohort, group, path = case[0], settings.groups[case[1]], example[case]
-        state.records.get(path, Record()).check_rule(path, group.rule_name, cohort.steps)
+        record = state.records.get(path, Record())
+        record.check_rule(path, group.rule_name, cohort.steps)
         numbers[case], tuner = len(new.cohorts), group.tuner
-        stored = state.values[cohort.key] if cohort.steps else None
+        # A count of 0 may have been assigned, and that keeps the rest of the state.
+        has_values = cohort.steps or (record.rule == group.rule_name and not tuner)
+        stored = state.values.get(cohort.key) if has_values else None
         if not tuner:
             new.values[numbers[case]] = typed_values(stored, group.rule)
         elif tuner not in new.values:

@@ -204,3 +204,15 @@ class InterruptedRun(RuleBasedStateMachine):
 
 TestInterruptedRun = InterruptedRun.TestCase
 TestInterruptedRun.settings = settings(max_examples=60, stateful_step_count=25)
+
+
+@pytest.mark.parametrize("rule", [ao.ScheduleFreeAdamW, ao.NAdam, ao.Rprop, ao.YellowFin])
+def test_a_run_whose_count_was_set_to_zero_resumes_exactly(rule):
+    x, opt = np.ones(2), ao.Optimizer(rule())
+    for _ in range(3):
+        opt.step(x, x.copy())
+    opt.t = 0
+    resumed, y = pickle.loads(pickle.dumps(opt)), x.copy()
+    for _ in range(3):
+        opt.step(x, x.copy()), resumed.step(y, y.copy())
+    assert_same(x, y)
