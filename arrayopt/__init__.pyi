@@ -33,11 +33,13 @@ from ._policy.ranges import (
 from ._state.state import State
 from ._step.step import init, update
 from .driver.batches import minibatches
-from .driver.callbacks import Checkpoint, EarlyStopping, ReduceOnPlateau, TimeLimit
+from .driver.callbacks import EarlyStopping, ReduceOnPlateau, TimeLimit
+from .driver.checkpoint import Checkpoint
 from .driver.gradient_check import check_gradient
-from .driver.loop import minimize
+from .driver.minimize import minimize
 from .driver.range_test import find_lr
-from .driver.result import Result, Run, Status
+from .driver.result import Result, Status
+from .driver.run import Run
 from .driver.scipy import scipy_method
 from .rules import (
     FTML,

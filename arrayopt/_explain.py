@@ -10,6 +10,7 @@ from ._backends.backend import Launch
 from ._policy.policy import Policy, check_policy_argument
 from ._policy.ranges import Choice
 from ._policy.settings import Settings, settings_of
+from ._state.accumulation import Share
 from ._state.cohorts import Cohort, Key, typed_values
 from ._step.checks import G, X
 from ._step.options import Recipe
@@ -75,8 +76,9 @@ def _second_step(settings: Settings, number: int, dtype: str) -> tuple[Program, 
     )
     key = group.tuner or 0
     values: dict[Key, object] = {key: (*typed_values(None, group.rule), 0)}
+    share = Share(True, 1.0, settings.accumulate, True) if settings.accumulate > 1 else None
     for t in range(2):
-        block = _DryBlock(Cohort(0, 0, key, True, number))
-        inputs = settings.at(t, None), values, settings.accumulate - 1, t, False
+        block = _DryBlock(Cohort(0, 0, 0, key, True, number))
+        inputs = settings.at(t, None), values, share, t, False
         values |= program.alone(block, None, inputs)[1][0] or {}
     return program, list(block)

@@ -6,20 +6,24 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar, cast
 
+import optree
+
+from ._arrays.leaves import is_writable
 from ._arrays.libraries import NUMPY
 from ._arrays.types import Array, Tree
 from ._backends.select import backend_name
 from ._leaf_states import LeafStates
 from ._policy.fields import own_copy
-from ._policy.policy import Policy, check_policy_argument
-from ._policy.ranges import Choice, Integers
+from ._policy.policy import Policy, check_policy_argument, unwrapped
+from ._policy.ranges import NOT_NEGATIVE, Choice, Integers
 from ._policy.settings import settings_of
 from ._state import editing
 from ._state.state import State
 from ._state.state_dict import checked_state
 from ._step.checks import CHANGE, STEP, UPDATE, Mode
 from ._step.parallel import Parallel
-from ._step.step import take_step
+from ._step.stationarity import Stationarity
+from ._step.step import FLUSH, take_step
 
 Params = TypeVar("Params")
 
@@ -40,7 +44,8 @@ class Optimizer:
 
     # So that `opt.lr = 0.1`, which would do nothing, is an error.
     __slots__ = (
-        "__weakref__", "_backend", "_is_busy", "_lock", "_parallel", "_state", "_waiting", "policy",
+        "__weakref__", "_backend", "_is_busy", "_lock", "_parallel", "_state", "_stationarity",
+        "_waiting", "policy",
     )  # fmt: skip
 
     def __init__(
@@ -55,23 +60,50 @@ class Optimizer:
         self.policy: Policy = own_copy(policy)
         self._backend = Choice((None, "array-api")).read("backend", backend)
         self._state, self._parallel = State(), None
+        self._stationarity = Stationarity(self._backend)
         self._lock, self._is_busy, self._waiting = threading.RLock(), False, list[None]()
         if comm is not None or parallel is not None:
             self._parallel = Parallel(comm, Choice(("data", "sharded")).read("parallel", parallel))
 
-    def step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
+    def step(
+        self, params: Params, grads: Tree, *, lr: float | None = None, weight: float = 1.0
+    ) -> Params:
         """Change `params` in place, and return them. `lr` overrides this step's rate.
+
+        `weight`, such as the rows of a batch, is the gradient's share under `accumulate` and
+        across data-parallel ranks. A gradient of weight 0 is ignored.
 
         A refused step has changed nothing, and an interrupted one is whole or not begun.
         """
-        self._advance(params, grads, STEP, lr)
+        self._advance(params, grads, STEP, lr, weight)
         return params
 
-    def compute_step(self, params: Params, grads: Tree, *, lr: float | None = None) -> Params:
+    def compute_step(
+        self, params: Params, grads: Tree, *, lr: float | None = None, weight: float = 1.0
+    ) -> Params:
         """Advance the state, and return the change for the caller to add to `params`."""
-        return cast(Params, self._advance(params, grads, CHANGE, lr))
+        return cast(Params, self._advance(params, grads, CHANGE, lr, weight))
 
-    def _advance(self, params: Tree, grads: Tree, mode: Mode, lr: float | None) -> Tree:
+    def update(
+        self, params: Params, grads: Tree, *, lr: float | None = None, weight: float = 1.0
+    ) -> Params:
+        """Advance the state, and return new parameters. This suits arrays that cannot change."""
+        return cast(Params, self._advance(params, grads, UPDATE, lr, weight))
+
+    def flush(self, params: Params, *, lr: float | None = None) -> Params:
+        """Step on the gradients that `accumulate` holds, if any, and return the parameters.
+
+        They change in place if they all can. Otherwise the result is new, as from `update`.
+        """
+        if not self.held:
+            return params
+        absent = optree.tree_map(lambda _: None, params)
+        mode = STEP if is_writable(params) else UPDATE
+        return cast(Params, self._advance(params, absent, mode, lr, FLUSH))
+
+    def _advance(
+        self, params: Tree, grads: Tree, mode: Mode, lr: float | None, weight: float
+    ) -> Tree:
         if self._waiting:  # locks are not fair, so a tight loop of steps would starve a save
             time.sleep(1e-3)
         with self._lock:
@@ -81,7 +113,7 @@ class Optimizer:
                 self._is_busy = True
                 state = self._state.successor() if mode is UPDATE else self._state
                 step = self._parallel.take_step if self._parallel else take_step
-                result = step(self.policy, params, grads, state, mode, self._backend, lr)
+                result = step(self.policy, params, grads, state, mode, self._backend, lr, weight)
                 self._state, self._is_busy = state, False
             except BaseException:  # in a `finally`, an interrupt could leave the flag set
                 self._is_busy = False
@@ -104,10 +136,39 @@ class Optimizer:
 
     def averaged(self, params: Params) -> Params:
         """Return new arrays like `params`, holding the iterates averaged under `average`."""
-        if not any(group.averages for group in settings_of(self.policy).groups):
+        if not settings_of(self.policy).averages:
             raise ValueError("the policy keeps no average; set average= to a decay or 'uniform'")
         with self._holding():
             return cast(Params, self._state.averaged(params))
+
+    def feasible(self, params: Params) -> Params:
+        """Return the parameters as `bounds` and `project` would leave them. `params` stay as is."""
+        with self._lock:
+            return cast(Params, self._stationarity.feasible(self.policy, self.t, params))
+
+    def projected_gradient(self, params: Params, grads: Tree) -> Params:
+        """Return the slope that the policy is free to descend, which is zero at a solution.
+
+        L2 decay counts. What `bounds`, `project`, a zero `lr_scale` or freezing forbids does not.
+        """
+        with self._lock:
+            return cast(Params, self._stationarity.gradient(self.policy, self.t, params, grads))
+
+    def is_stationary(self, params: Tree, grads: Tree, gtol: float) -> bool:
+        """Whether no entry of the projected gradient is larger than `gtol`."""
+        gtol = NOT_NEGATIVE.read("gtol", gtol)
+        with self._lock:
+            return self._stationarity.holds(self.policy, self._state.t, params, grads, gtol)
+
+    def mean_gradient(self, params: Tree, grads: Tree, *, weight: float = 1.0) -> Tree:
+        """Return the mean of the ranks' gradients under `parallel="data"`, and else `grads`.
+
+        Every rank must call it. The next call or step may overwrite the result.
+        """
+        if not self._parallel or self._parallel.kind != "data":
+            return grads
+        with self._lock:
+            return self._parallel.mean_gradient(self.policy, params, grads, weight)
 
     @property
     def t(self) -> int:
@@ -123,6 +184,46 @@ class Optimizer:
     def skipped(self) -> int:
         """The number of gradients dropped under `nonfinite="skip"`."""
         return self._state.skipped
+
+    @property
+    def held(self) -> int:
+        """The number of gradients accumulated towards the next step."""
+        return self._state.held.gradients
+
+    @property
+    def lr_factor(self) -> float:
+        """Multiplies every group's rate, whatever its source. It is saved with the run."""
+        return self._state.lr_factor
+
+    @lr_factor.setter
+    def lr_factor(self, factor: float) -> None:
+        with self._holding(to_edit=True):
+            self._state.lr_factor = NOT_NEGATIVE.read("lr_factor", factor)
+
+    @property
+    def lr_floor(self) -> float:
+        """`lr_factor` lowers no rate below this."""
+        return self._state.lr_floor
+
+    @lr_floor.setter
+    def lr_floor(self, floor: float) -> None:
+        with self._holding(to_edit=True):
+            self._state.lr_floor = NOT_NEGATIVE.read("lr_floor", floor)
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """A dict for plain values and arrays that are saved, pickled and reset with the run."""
+        return self._state.extra
+
+    @property
+    def comm(self) -> Any:
+        """The communicator of a parallel optimizer, or None."""
+        return self._parallel and self._parallel.comm
+
+    @property
+    def parallel(self) -> str | None:
+        """The kind of a parallel optimizer, or None."""
+        return self._parallel.kind if self._parallel else None
 
     @property
     def state(self) -> Mapping[str, Any]:
@@ -171,7 +272,8 @@ class Optimizer:
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Optimizer.__init__(self, **{key: saved[key] for key in saved.keys() - {"state"}})
-        self._state.__setstate__(saved["state"])
+        accumulate = unwrapped(self.policy)[0].accumulate
+        self._state.__setstate__(saved["state"], accumulate=accumulate)
 
     def __repr__(self) -> str:
         return f"<Optimizer {self.policy!r} after {self.t} steps>"

@@ -31,6 +31,11 @@ __all__ = [
 
 Value = Annotated[float, NOT_NEGATIVE]
 Factor = Annotated[float, Interval(0, math.inf, "()")]
+Length = Annotated[int, Integers(0)]
+
+
+def _progress(t: int, steps: int) -> float:
+    return t / steps if t < steps else 1.0
 
 
 def _line(start: float, end: float, progress: float) -> float:
@@ -57,10 +62,10 @@ class Linear(Checked):
 
     start: Value
     end: Value
-    steps: Count
+    steps: Length
 
     def __call__(self, t: int) -> float:
-        return _line(self.start, self.end, t / self.steps)
+        return _line(self.start, self.end, _progress(t, self.steps))
 
 
 @dataclass
@@ -69,11 +74,11 @@ class Polynomial(Checked):
 
     start: Value
     end: Value
-    steps: Count
+    steps: Length
     power: Factor = 2.0
 
     def __call__(self, t: int) -> float:
-        return _line(self.end, self.start, max(0, 1 - t / self.steps) ** self.power)
+        return _line(self.end, self.start, (1 - _progress(t, self.steps)) ** self.power)
 
 
 @dataclass
@@ -134,11 +139,11 @@ class Cosine(Checked):
     """Half a cosine from `peak` to `end` over `steps`, and `end` from then on."""
 
     peak: Value
-    steps: Count
+    steps: Length
     end: Value = 0.0
 
     def __call__(self, t: int) -> float:
-        return _cosine(self.peak, self.end, t / self.steps)
+        return _cosine(self.peak, self.end, _progress(t, self.steps))
 
 
 @dataclass
@@ -202,9 +207,9 @@ class Warmup(Checked):
     """
 
     schedule: Annotated[float | Schedule, NOT_NEGATIVE]
-    steps: Annotated[int, Integers(0)]
+    steps: Length
     start: Value = 0.0
 
     def __call__(self, t: int) -> float:
         after = self.schedule(max(0, t - self.steps)) if callable(self.schedule) else self.schedule
-        return _line(self.start, after, t / self.steps) if t < self.steps else after
+        return _line(self.start, after, _progress(t, self.steps))

@@ -46,7 +46,10 @@ def compact(library: Library, leaf: Leaf, given: Any) -> tuple[Indices, Array]:
     indices, tail = _checked_indices(leaf, rows.indices), leaf.shape[1:]
     values = as_gradient(library, leaf, rows.values)
     name = f"the values of {leaf_name(leaf.path, 'grads')}"
-    if tuple(values.shape) != (expected := (*indices.shape, *tail)):
+    expected = *indices.shape, *tail
+    if not indices.size and tuple(values.shape) == (0,):  # an empty list shows no row's shape
+        values = library.full(expected, 0.0, leaf.dtype, leaf.device)
+    if tuple(values.shape) != expected:
         raise ValueError(f"{name} have shape {tuple(values.shape)}, but must have {expected}")
     check_like(leaf._replace(shape=expected), name, rows.values, values)
 

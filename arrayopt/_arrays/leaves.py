@@ -93,6 +93,11 @@ def as_parameter(library: Library, path: str, in_place: bool, value: Any) -> Arr
     return library.xp.asarray(value, dtype=dtype)
 
 
+def is_writable(params: Tree) -> bool:
+    leaves = optree.tree_leaves(params)
+    return all((library := library_of(x)) and library.is_writable(x) for x in leaves)
+
+
 def like_parameter(given: Any, result: Array) -> Any:
     """Undo `as_parameter`: give a result the type of the parameter that it replaces."""
     if isinstance(given, np.ndarray):

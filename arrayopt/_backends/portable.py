@@ -62,6 +62,10 @@ class PortableRunner(Runner):
         for i, (op, operands) in enumerate(step.instructions):
             if isinstance(op, Stream) and op.place is Place.VECTOR:
                 values[i] = self._number(vectors[step.streams.index(op)][slot])
+            elif isinstance(op, Stream) and op.gives_rounding:
+                exact = self._load(step, op, slot)
+                lost = exact - library.astype(library.astype(exact, self.dtype), op.dtype)
+                values[i] = library.astype(library.xp.sign(lost), self.dtype)
             elif isinstance(op, Stream):
                 # What is stored as it was loaded must not stay tied to its source.
                 values[i] = library.astype(self._load(step, op, slot), self.dtype, i in outputs)

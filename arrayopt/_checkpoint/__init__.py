@@ -10,7 +10,7 @@ from .._state.state_dict import checked_state
 from . import archive
 from .values import Decoder, Encoder, UserCodeError
 
-FORMAT, VERSION = "arrayopt", 1
+FORMAT, VERSION = "arrayopt", 2
 
 
 def save(file: archive.File, opt: Optimizer, params: Tree = None) -> None:
@@ -46,10 +46,10 @@ def load(
     name = archive.describe(file)
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise ValueError(f"{name} is not an arrayopt checkpoint")
-    if header.get("version") != VERSION:
+    if header.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{name} has format version {header.get('version')!r}, and this arrayopt reads "
-            f"version {VERSION}; a newer file needs a newer arrayopt"
+            f"up to version {VERSION}; a newer file needs a newer arrayopt"
         )
     decoder = Decoder(arrays)
     try:

@@ -1,5 +1,7 @@
 """The `.npz` file: written atomically, and read without trusting what it claims."""
 
+import contextlib
+import glob
 import io
 import json
 import math
@@ -39,18 +41,41 @@ def write(file: File, header: Any, arrays: Arrays) -> None:
     }
     if not isinstance(file, str | os.PathLike):
         return np.savez(file, **members)
-    target = Path(file).resolve()  # a link keeps pointing at the checkpoint
-    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex}.tmp")
+    target = replaceable(file)
+    prefix = f".{target.name[:100]}."
+    for left in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 32}.tmp"):
+        with contextlib.suppress(OSError):  # a killed save has left it
+            left.unlink()
+    while not _replace(target, target.with_name(f"{prefix}{uuid.uuid4().hex}.tmp"), members):
+        pass
+
+
+def replaceable(file: str | os.PathLike[str]) -> Path:
+    """The file that a save will replace. A link keeps pointing at it."""
+    if os.path.exists(file) and not os.path.isfile(file):
+        raise ValueError(
+            f"{describe(file)} is not a regular file, so a checkpoint must not replace it; to "
+            "write to a pipe or a device, pass it as an open file"
+        )
+    return Path(file).resolve()
+
+
+def _replace(target: Path, draft: Path, members: dict[str, Any]) -> bool:
+    """Return False if another save, which cannot tell a live draft from a dead one, removed it."""
+    stream = draft.open("xb")
     try:
-        with draft.open("xb") as stream:
-            if target.exists():
+        with stream:
+            with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, draft)
             np.savez(stream, **members)
             stream.flush()
             os.fsync(stream.fileno())
         draft.replace(target)
+    except FileNotFoundError:
+        return False
     finally:
         draft.unlink(missing_ok=True)
+    return True
 
 
 @cached

@@ -54,12 +54,13 @@ class Interval(Range):
 
 @dataclass(frozen=True)
 class Integers(Range):
-    """Whole numbers from `low` up."""
+    """Whole numbers from `low` up, however they are written: 1e3 is one."""
 
     low: int
 
     def read(self, name: str, value: Any) -> int:
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        is_whole = isinstance(value, numbers.Real) and float(value).is_integer()
+        if not is_whole or isinstance(value, bool):
             raise TypeError(self.refusal(name, value))
         if int(value) < self.low:
             raise ValueError(self.refusal(name, value))

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Collection, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -61,6 +61,7 @@ class Group:
         self.pattern, self.inherits_rate = pattern, inherits and "lr" not in entry
         self.averages = policy.average is not None or kind.offset_to_average is not None
         self.is_bounded = any(limit is not None for limit in policy.bounds or ())
+        self.is_constrained = self.is_bounded or policy.project is not None
         self.rule, self.reach = signature_of(kind.rule), reach_of(kind.rule, policy)
         self.rule_name, self.fields = self.rule.name, self.rule.fields
         if wrapper:
@@ -130,6 +131,19 @@ class Settings:
         """All that a plan depends on."""
         self.numbers = [group.numbers for group in self.groups]
         self.accumulate, self.nonfinite = int(policy.accumulate), policy.nonfinite
+        self.tuners = [
+            (
+                group.tuner,
+                "" if group.tuner == group.rule.name else f"{group.pattern}:",
+                tuple(group.rule.scalar_defaults),
+                group.static.policy_type.tuned,
+            )
+            for group in self.groups
+            if group.tuner
+        ]
+        """For `stats`: each one's name and prefix, the names of its values, and what picks some."""
+        self.averages = any(group.averages for group in self.groups)
+        self.is_constrained = any(group.is_constrained for group in self.groups)
         self.has_schedules = any(group.schedules for group in self.groups)
         self._patterns = Patterns(patterns) if patterns else None
         self._views = _live_views(given)
@@ -159,6 +173,14 @@ class Settings:
             if lr is not None and group.inherits_rate:
                 numbers[0] = self._rate.read("lr", lr)
         return results
+
+    def decay_of(self, path: str, numbers: list[Numbers]) -> float | str | None:
+        """The `average` option of a leaf's group, unless its rule keeps an average of its own."""
+        static = self.groups[i := self._matching(path)[0]].static
+        if static.policy_type.offset_to_average:
+            return None
+        values = dict(static.switches) | dict(zip(static.numbers, numbers[i], strict=True))
+        return cast(float | str | None, values[Setting("average")])
 
     def group_of(self, path: str) -> Group:
         return self.groups[self._matching(path)[0]]

@@ -16,18 +16,30 @@ class Cohort(NamedTuple):
     steps: int = 0
     averaged: int | None = None
     """The iterates in their average, if they keep one."""
+    rested: int = 0
+    """The steps that they have sat out since, whose iterates their average has yet to take in."""
     key: Key = ""
     moves: bool = False
-    """If so, both counts have risen with the run's since `State.since`."""
+    """Whether they have moved, or else rested, in every step since `State.since`."""
     group: int = 0
 
     def after(self, elapsed: int) -> "Cohort":
         return Cohort(*self.counts_after(elapsed), self.key, self.moves, self.group)
 
-    def counts_after(self, elapsed: int) -> tuple[int, int | None]:
-        """`steps` and `averaged`, once the run has taken that many more."""
-        gain = elapsed if self.moves else 0
-        return self.steps + gain, None if self.averaged is None else self.averaged + gain
+    def counts_after(self, elapsed: int) -> tuple[int, int | None, int]:
+        """`steps`, `averaged` and `rested`, once the run has taken that many more."""
+        if self.averaged is None:
+            return self.steps + elapsed * self.moves, None, 0
+        if self.moves and elapsed:
+            return self.steps + elapsed, self.averaged + self.rested + elapsed, 0
+        return self.steps, self.averaged, self.rested + elapsed
+
+
+def share_of_latest(latest: int, count: int, decay: float | str) -> float:
+    """The weight of the `latest` iterates in an average of `count`."""
+    if not latest:
+        return 0.0
+    return latest / count if isinstance(decay, str) else (1 - decay**latest) / (1 - decay**count)
 
 
 def typed_values(stored: Values | None, rule: RuleSignature) -> tuple[Any, ...]:

@@ -1,22 +1,24 @@
 """The state of a run."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import optree
 
+from .._arrays.dtypes import state_dtype
 from .._arrays.errors import leaf_name
 from .._arrays.leaves import Leaf, Model, like_parameter
-from .._arrays.libraries import to_numpy
+from .._arrays.libraries import library_of, to_numpy
 from .._arrays.types import Array, Tree
 from .._backends.store import Store
 from .._leaf_states import LeafStates
 from .._policy.settings import Numbers, Settings
-from .cohorts import Cohort, Key, Values, plain
-
-RUN_KEY = "__run__"
+from .accumulation import NOTHING, Held
+from .cohorts import Cohort, Key, Values, plain, share_of_latest
+from .migration import RUN_KEY, migrated
 
 Report: TypeAlias = tuple[Settings, list[Numbers], float | None]
 """What `stats` needs of the last step: its settings, their numbers, and the gradient's norm."""
@@ -51,8 +53,8 @@ class State:
     def __init__(self) -> None:
         # A step replaces these and never changes them, so that a copy can share them.
         self.t = self.skipped = 0
-        self.held = 0
-        """The gradients accumulated towards the next step."""
+        self.held = NOTHING
+        self.lr_factor, self.lr_floor = 1.0, 0.0
         self.may_overflow = False
         """Set once a step has been so large that it, or its momentum later, might overflow."""
         self.records: dict[str, Record] = {}
@@ -65,8 +67,9 @@ class State:
         """What `t` was when the cohorts were formed."""
         self.values: dict[Key, Values] = {}
         self.report: Report | dict[str, float] = {}
-        self.batches: list[Any] | None = None
-        """Which `minibatches` a run of `minimize` was in, and at which step it began them."""
+        self.loaded_decays: dict[str, float | str | None] = {}
+        """Those of the leaves' averages, until a step's report tells them again."""
+        self.extra: dict[str, Any] = {}
         self.plan: object = None
         """What the last step has worked out, for the next one to use again."""
 
@@ -110,25 +113,13 @@ class State:
         """The last step's `lr`, its `grad_norm` if computed, and what a self-tuning rule chose."""
         if isinstance(self.report, dict):
             return self.report.copy()
-        lr, norm = self.rate_and_norm()
-        return {"lr": lr} | ({} if norm is None else {"grad_norm": norm}) | self.tuned()
-
-    def rate_and_norm(self) -> tuple[float, float | None]:
-        if isinstance(self.report, dict):
-            return self.report.get("lr", math.nan), self.report.get("grad_norm")
-        return self.report[1][0][0], self.report[2]
-
-    def tuned(self) -> dict[str, float]:
-        if isinstance(self.report, dict):
-            return {k: v for k, v in self.report.items() if k not in ("lr", "grad_norm")}
-        found: dict[str, float] = {}
-        for group in self.report[0].groups:
-            if (tuner := group.tuner) and (values := self.values.get(tuner)):
-                by_name = dict(zip(group.rule.scalar_defaults, values, strict=False))
-                own = group.static.policy_type.tuned(by_name)
-                is_outer = tuner == group.rule.name
-                found |= own if is_outer else {f"{group.pattern}:{k}": v for k, v in own.items()}
-        return found
+        settings, numbers, norm = self.report
+        stats = {"lr": numbers[0][0]} if norm is None else {"lr": numbers[0][0], "grad_norm": norm}
+        for tuner, prefix, names, pick in settings.tuners:
+            if values := self.values.get(tuner):
+                own = pick(dict(zip(names, values)))  # noqa: B905  # a keyword doubles its time
+                stats |= {prefix + key: value for key, value in own.items()} if prefix else own
+        return stats
 
     def averaged(self, params: Tree) -> Tree:
         """New arrays like `params`, with the averaged iterates. A leaf with none is copied."""
@@ -136,10 +127,22 @@ class State:
         self.check_fits(model.leaves)
         results, library = [], model.library
         for leaf, x, given in zip(model.leaves, model.arrays, model.given, strict=True):
-            if self.cohort(leaf.path).averaged:
-                x = library.adopt(self.arrays(leaf.path)["average"], leaf.device)
+            _, averaged, rested, *_ = self.cohort(leaf.path)
+            if averaged:
+                average = library.adopt(self.arrays(leaf.path)["average"], leaf.device)
+                if rested and (decay := self._decay(leaf.path)):
+                    with library.on(leaf.device):
+                        lead = library.astype(x, state_dtype(leaf.dtype)) - average
+                        average = average + share_of_latest(rested, averaged + rested, decay) * lead
+                x = library.adopt(average, leaf.device)
             results.append(like_parameter(given, library.astype(x, leaf.dtype, copy=True)))
         return model.structure.unflatten(results)
+
+    def _decay(self, path: str) -> float | str | None:
+        """That of a leaf's average, at the last step."""
+        if isinstance(self.report, dict):
+            return self.loaded_decays.get(path)
+        return self.report[0].decay_of(path, self.report[1])
 
     def check_fits(self, leaves: Sequence[Leaf]) -> None:
         """Refuse parameters other than those that this state was made for."""
@@ -165,26 +168,32 @@ class State:
             arrays[path] = {
                 name: _on_host(array, copy) for name, array in self.arrays(path).items()
             }
-            steps, averaged, key, moves, _ = self.cohort(path)
+            steps, averaged, rested, key, moves, _ = self.cohort(path)
             leaves[path] = {"shape": shape, "dtype": dtype, "rule": rule, "steps": steps}
             leaves[path] |= {
                 "since": self.t if moves else None,
                 "unaveraged": None if averaged is None else steps - averaged,
+                "rested": rested,
+                "decay": None if averaged is None else self._decay(path),
                 "scalars": _key_as_text(key),
                 "fields": sorted(arrays[path]),
             }
-        run = {"t": self.t, "skipped": self.skipped, "held": self.held, "stats": self.stats}
+        run = {"t": self.t, "skipped": self.skipped, "held": list(self.held), "stats": self.stats}
         values = {_key_as_text(key): plain(each) for key, each in self.values.items()}
-        run |= {"may_overflow": self.may_overflow, "batches": plain(self.batches)}
+        run |= {"may_overflow": self.may_overflow, "extra": _copied(self.extra, copy)}
+        run |= {"lr_factor": self.lr_factor, "lr_floor": self.lr_floor}
         return arrays | {RUN_KEY: run | {"leaves": leaves, "scalars": values}}
 
-    def __setstate__(self, saved: Mapping[str, Any], copy: bool = True) -> None:
+    def __setstate__(
+        self, saved: Mapping[str, Any], copy: bool = True, accumulate: int = 1
+    ) -> None:
         State.__init__(self)
-        run = saved[RUN_KEY]
+        run = migrated(saved, accumulate)[RUN_KEY]
         self.t = self.since = run["t"]
-        self.skipped, self.held = run["skipped"], run["held"]
-        self.may_overflow = bool(run.get("may_overflow"))
-        self.report, self.batches = dict(run["stats"]), plain(run["batches"])
+        self.skipped, self.held = run["skipped"], Held(*run["held"])
+        self.may_overflow, self.report = bool(run["may_overflow"]), dict(run["stats"])
+        self.lr_factor, self.lr_floor = run["lr_factor"], run["lr_floor"]
+        self.extra = dict(_copied(run["extra"], copy))
         self.values = {_key_from_text(key): plain(each) for key, each in run["scalars"].items()}
         for path, entry in run["leaves"].items():
             moves = entry["since"] is not None
@@ -192,7 +201,8 @@ class State:
             averaged = None if entry["unaveraged"] is None else steps - entry["unaveraged"]
             shape = None if entry["shape"] is None else tuple(entry["shape"])
             self.records[path] = Record(shape, entry["dtype"], entry["rule"], len(self.cohorts))
-            self.cohorts.append(Cohort(steps, averaged, _key_from_text(entry["scalars"]), moves))
+            key, self.loaded_decays[path] = _key_from_text(entry["scalars"]), entry["decay"]
+            self.cohorts.append(Cohort(steps, averaged, entry["rested"], key, moves))
             self.pending[path] = {
                 name: _on_host(saved[path][name], copy) for name in entry["fields"]
             }
@@ -209,3 +219,10 @@ def _key_from_text(text: str) -> Key:
 
 def _on_host(array: Array, copy: bool) -> Array:
     return np.array(to_numpy(array), copy=copy or None)
+
+
+def _copied(extra: dict[str, Any], copy: bool) -> Any:
+    def copied(leaf: object) -> object:
+        return _on_host(leaf, True) if library_of(leaf) else deepcopy(leaf)
+
+    return optree.tree_map(copied, extra) if copy else extra

@@ -6,11 +6,12 @@ from typing import Any
 from .._arrays.dtypes import PARAMETER_DTYPES, dtype_name
 from .._arrays.errors import leaf_name
 from .._arrays.fields import ELEMENTWISE, Extent
-from .._policy.ranges import Integers
+from .._policy.ranges import NOT_NEGATIVE, Integers
 from .._policy.settings import Group, Settings
 from .._policy.signature import OPTION_FIELDS
 from .cohorts import typed_values
-from .state import RUN_KEY, Record, State
+from .migration import RUN_KEY
+from .state import Record, State
 
 
 def checked_state(
@@ -19,7 +20,7 @@ def checked_state(
     """A new state from `saved`, if it suits the policy and any model that `current` has seen."""
     state = State()
     try:
-        state.__setstate__(saved, copy)
+        state.__setstate__(saved, copy, settings.accumulate)
         _check_counts(state)
         for path, record in state.records.items():
             if record.rule == (group := settings.group_of(path)).rule_name:
@@ -40,11 +41,14 @@ def checked_state(
 
 
 def _check_counts(state: State) -> None:
-    for name in ("t", "skipped", "held"):
-        Integers(0).read(name, getattr(state, name))
+    for name, count in {"t": state.t, "skipped": state.skipped, "held": state.held[0]}.items():
+        Integers(0).read(name, count)
+    for number in (*state.held[1:], state.lr_factor, state.lr_floor):
+        NOT_NEGATIVE.read("a weight or a rate's factor", number)
     for cohort in state.cohorts:
         Integers(0).read("a leaf's count", cohort.steps)
         Integers(0).read("a leaf's count of averaged steps", cohort.averaged or 0)
+        Integers(0).read("a leaf's count of steps at rest", cohort.rested)
 
 
 def _check_arrays(path: str, record: Record, arrays: dict[str, Any], group: Group) -> None:

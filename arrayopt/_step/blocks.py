@@ -82,7 +82,7 @@ def form_blocks(
     for case in number_of_case:
         kind, old, is_missing = case
         cohort, moves = state.cohorts[old], kind.takes_gradients and not is_missing
-        if not moves and cohort.moves and state.held and not kind.recipe.static.frozen:
+        if not moves and cohort.moves and state.held.gradients and not kind.recipe.static.frozen:
             # It still steps, on the gradients that it has accumulated.
             kind = kind.with_columns(tuple(s for s in kind.recipe.columns if s.name != G))
             moves, holds_again = True, False

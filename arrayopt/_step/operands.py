@@ -130,6 +130,11 @@ class Operands:
             return self.backend.duplicate(arrays[i], leaf)
         return self.library.full(leaf.shape, 0.0, leaf.dtype, leaf.device)
 
+    def unchanged(self, params: Tree, arrays: list[Array]) -> Tree:
+        """The results of a call that moves nothing."""
+        self.delivering(arrays, range(len(self.leaves)))
+        return self.results(params, arrays, has_unmoved=True)
+
     def results(self, params: Tree, arrays: list[Array], has_unmoved: bool) -> Tree:
         if self.mode is STEP:
             return params

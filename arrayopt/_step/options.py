@@ -3,19 +3,30 @@
 import math
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
 
-from .._arrays.dtypes import PARTS, from_pairs, part_dtype, precision, to_pairs
+from .._arrays.dtypes import (
+    EPSILONS,
+    LEAST,
+    PARTS,
+    from_pairs,
+    part_dtype,
+    precision,
+    rounded_towards,
+    to_pairs,
+)
 from .._arrays.fields import ELEMENTWISE
 from .._arrays.leaves import Leaf, adopt, check_like
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.types import Array, Traced
 from .._policy.settings import StaticSettings
-from .._policy.signature import by_field
+from .._policy.signature import Setting, by_field
+from .._state.cohorts import share_of_latest
 from .._tracing.graph import Scope
 from .._tracing.passes import Stream
 from .._tracing.trace import Trace
@@ -58,15 +69,16 @@ class Options:
 
     # On the gradient.
 
-    def accumulated(self, held: Traced) -> tuple[Traced, bool]:
+    def accumulated(self, share: Traced) -> tuple[Traced, bool]:
         """The mean of the gradients since the last step, and whether a step is due."""
-        trace, wanted = self.trace, self.policy.accumulate
-        terms = [trace.load_state("accumulated")] if held else []
-        terms += [trace.load(G)] if G in trace.columns else []
-        total, is_due = sum(terms[1:], terms[0]), wanted == 1 or bool(held >= wanted - 1)
-        if held or not is_due:
-            trace.store_state("accumulated", self.xp.zeros_like(total) if is_due else total)
-        return total / (held + 1) if held else total, is_due
+        trace = self.trace
+        if not share:
+            return trace.load(G), True
+        terms = [trace.load_state("accumulated")] if share.has_earlier else []
+        terms += [share.weight * trace.load(G)] if G in trace.columns else []
+        total, is_due = sum(terms[1:], terms[0]), bool(share.is_due)
+        trace.store_state("accumulated", self.xp.zeros_like(total) if is_due else total)
+        return total / share.total, is_due
 
     def descending(self, g: Traced) -> Traced:
         return -g if self.policy.maximize else g
@@ -128,13 +140,41 @@ class Options:
         return scale * change if is_array or self.trace.holds_for(any, scale != 1.0) else change
 
     def bounded(self, x: Traced) -> Traced:
-        return self._within(x, *self.policy.bounds)
+        return self._within(x, *self.bounds)
+
+    @cached_property
+    def bounds(self) -> tuple[Traced | None, Traced | None]:
+        """Rounded inwards to the dtype of x, so that no later rounding can cross them."""
+        return self._bound(0, 1), self._bound(1, -1)
+
+    def _bound(self, entry: int, inwards: int) -> Traced | None:
+        trace, dtype, limit = self.trace, self.dtype, self.policy.bounds[entry]
+        stream = trace.columns.get(str(Setting("bounds", entry)))
+        if limit is None or dtype == "float64" or (stream and stream.dtype == dtype):
+            return limit
+        if not stream:
+            return trace.pure(rounded_towards, limit, inwards, dtype)
+        near = self.rounded(limit)
+        lost = self.xp.where(limit == near, trace.load_rounding(stream.name), limit - near)
+        # From 0.625 to 1.25 of the gap to the next number, so that the sum rounds to that number.
+        gap = self.xp.maximum(abs(near) * (0.625 * EPSILONS[dtype]), LEAST[dtype])
+        return self.xp.where(inwards * lost > 0, self.rounded(near + inwards * gap), near)
+
+    def change_within_bounds(self, change: Traced) -> Traced:
+        """A change that the caller can add to x, with no rounding that crosses a bound."""
+        if all(limit is None for limit in self.bounds):
+            return change
+        change = self.rounded(change)
+        reached = self.rounded(self.stored_x + change)
+        back = self.xp.sign(self.bounded(reached) - reached)
+        return change + back * abs(change) * EPSILONS[self.dtype]
 
     def free_part(self, x: Traced, g: Traced) -> Traced:
         """Of a gradient, what neither a zero `lr_scale` nor a bound keeps x from following."""
         g = self.xp.where(self.scaled(self._spread(1)) == 0, 0.0, g)
-        low, high = (None if limit is None else x - limit for limit in self.policy.bounds)
-        return self._within(g, high, low)
+        low, high = self.bounds
+        g = g if low is None else self.xp.where((x <= low) & (g > 0), 0.0, g)
+        return g if high is None else self.xp.where((x >= high) & (g < 0), 0.0, g)
 
     def projected(self, x: Traced) -> Traced:
         if self.policy.project is None:
@@ -144,12 +184,17 @@ class Options:
         )
         return self.xp.where(new == self.rounded(x), x, new) if self.is_narrow else new
 
-    def add_to_average(self, iterate: Traced, steps: Traced) -> None:
-        """This is the last of `steps` since the cohort was formed."""
-        if (decay := self.policy.average) is not None:
-            count, average = self.cohort.averaged + steps, self.trace.load_state("average")
-            weight = 1 / count if isinstance(decay, str) else (1 - decay) / (1 - decay**count)
-            self.trace.store_state("average", self.flushed(average + weight * (iterate - average)))
+    def add_to_average(self, x: Traced, iterate: Traced, steps: Traced) -> None:
+        """This is the last of `steps` since the cohort was formed. Before those, it rested at x."""
+        if (decay := self.policy.average) is None:
+            return
+        trace, cohort = self.trace, self.cohort
+        count, average = cohort.averaged + cohort.rested + steps, trace.load_state("average")
+        rested = cohort.rested * (steps == 1)
+        if not self.static.policy_type.offset_to_average and trace.holds_for(any, rested):
+            average += trace.pure(share_of_latest, rested, count - 1, decay) * (x - average)
+        average += trace.pure(share_of_latest, 1, count, decay) * (iterate - average)
+        trace.store_state("average", self.flushed(average))
 
     # What a dtype can hold.
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._arrays.errors import NonFiniteError
 from .._backends.block import Block
 from .._policy.settings import Numbers, Settings
+from .._state.accumulation import Share
 from .._state.state import State
 from .refusals import BadGradient
 
@@ -31,15 +32,16 @@ class Ranks:
         """What every rank must agree on at the next exchange."""
 
     def agree_on(
-        self, state: State, settings: Settings, numbers: list[Numbers], blocks: Sequence[Block]
-    ) -> None:
+        self, state: State, settings: Settings, numbers: list[Numbers],
+        share: Share | None, blocks: Sequence[Block],
+    ) -> None:  # fmt: skip
         """Note the step that is about to run."""
         for group in (settings.groups[cohort.group] for cohort in state.cohorts if cohort.moves):
             if self.is_sharded and (name := group.reach.array_function):
                 raise ValueError(f"{name} needs whole arrays, so its rule cannot be sharded")
         counts = [(each.after(state.t - state.since).steps, each.moves) for each in state.cohorts]
         self.signature = (
-            (state.t, state.held, [n for own in numbers for n in own if not callable(n)]),
+            (state.t, share, [n for own in numbers for n in own if not callable(n)]),
             [
                 (k, r.dtype, r.rule, counts[state.cohort_of[r.position or 0]])
                 for k, r in state.records.items()
@@ -83,7 +85,7 @@ class Ranks:
             raise ValueError(
                 "the ranks disagree on the step count, the policy, the paths or dtypes, or "
                 + (
-                    "which gradients are None"
+                    "the weight, or which gradients are None"
                     if self.is_sharded
                     else "the shapes or the starting values"
                 )

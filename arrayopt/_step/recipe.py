@@ -37,11 +37,12 @@ program_for = cached(new_program)
 
 
 def step_leaf(
-    options: Options, values: Traced, held: Traced, elapsed: Traced, may_overflow: Traced
+    options: Options, values: Traced, share: Traced, elapsed: Traced, may_overflow: Traced
 ) -> tuple[Traced, Traced, Traced]:
     """Store the new x or, for `compute_step`, its change.
 
-    `elapsed` counts the steps since the cohorts were formed; the other inputs are the `State`'s.
+    `share` is a `Share` or None, `elapsed` counts the steps since the cohorts were formed, and the
+    other inputs are the `State`'s.
     Return the next `values`, the gradient's norm, and the next `may_overflow`.
     """
     trace, policy = options.trace, options.policy
@@ -52,7 +53,7 @@ def step_leaf(
     penalised = None if policy.decoupled_weight_decay else decaying
 
     # Before the rule.
-    g, is_due = options.accumulated(held)
+    g, is_due = options.accumulated(share)
     g, norm = options.checked_and_clipped(options.descending(g), penalised)
     if not is_due:
         return None, norm, may_overflow
@@ -72,7 +73,7 @@ def step_leaf(
     if offset := options.static.policy_type.offset_to_average:
         iterate = options.bounded(bounded + options.scaled(offset(state, policy)))
         trace.store_state("average", iterate)
-    options.add_to_average(iterate, elapsed + 1)
+    options.add_to_average(x, iterate, elapsed + 1)
 
     rounded = options.rounded(new)
     if options.is_narrow:
@@ -80,7 +81,7 @@ def step_leaf(
         step = rounded - options.stored_x
     elif new is not free:
         step = options.xp.where(new == free, step, new - x)
-    trace.store(OUT, step if options.gives_change else rounded)
+    trace.store(OUT, options.change_within_bounds(step) if options.gives_change else rounded)
     may_overflow = options.checks and (_has_large_numbers(options, norm) or may_overflow)
     if may_overflow or has_large_entries:
         was_finite = abs(options.stored_x) < math.inf  # a mask is rightly infinite

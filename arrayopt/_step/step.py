@@ -6,7 +6,8 @@ from .._arrays.leaves import Model
 from .._arrays.libraries import NUMPY
 from .._arrays.types import Tree, Write
 from .._policy.policy import Policy, check_policy_argument
-from .._policy.settings import settings_of
+from .._policy.ranges import NOT_NEGATIVE
+from .._policy.settings import Numbers, settings_of
 from .._state.cohorts import Key, Values
 from .._state.commit import commit
 from .._state.state import State
@@ -17,21 +18,39 @@ from .ranks import Ranks
 from .recipe import step_leaf
 from .refusals import BadGradient, NotFinite, explain_refusal
 
+FLUSH = float("nan")
+"""In place of a weight, and known by its identity: there is no gradient, and the step is due."""
+
 
 def take_step(
     policy: Policy, params: Tree, grads: Tree, state: State,
-    mode: Mode, backend: str | None, lr: float | None, ranks: Ranks | None = None,
+    mode: Mode, backend: str | None, lr: float | None, weight: float, ranks: Ranks | None = None,
 ) -> Tree:  # fmt: skip
     """Advance `state`, and return the tree that `mode` asks for. Only the commit changes either."""
     settings, t = settings_of(policy), state.t
     # Schedules are user code, so they run before any address is read.
     numbers = settings.at(t, lr) if settings.has_schedules or lr is not None else settings.numbers
+    if state.lr_factor != 1.0:
+        numbers = _with_rates_scaled(numbers, state.lr_factor, state.lr_floor)
+    share, held, is_due = None, state.held, True
+    if weight != 1.0 and weight is not FLUSH:
+        weight = NOT_NEGATIVE.read("weight", weight)
+    if (settings.accumulate > 1 or held.gradients) and weight:
+        share, held = (
+            held.flushing() if weight is FLUSH else held.adding(weight, settings.accumulate)
+        )
+        is_due = share.is_due
     plan, arrays, source = planned(step_leaf, settings, params, grads, state, mode, backend)
-    operands, is_due = plan.operands, state.held + 1 >= settings.accumulate
-    inputs = numbers, source.values, state.held, t - source.since, state.may_overflow
+    operands = plan.operands
+    inputs = numbers, source.values, share, t - source.since, state.may_overflow
     try:
         if ranks:
-            ranks.agree_on(source, settings, numbers, plan.blocks.moving)
+            ranks.agree_on(source, settings, numbers, share, plan.blocks.moving)
+        if not weight:
+            if ranks:
+                ranks.signature = "no weight"
+                ranks.confirm(None)
+            return operands.unchanged(params, arrays)
         if (only := plan.blocks.only) is not None and not ranks:
             writes, (values, norm, may_overflow) = only.program.alone(only, None, inputs)
         else:
@@ -46,13 +65,12 @@ def take_step(
             raise explain_refusal(refusal, settings, operands, arrays) from None
         if ranks:
             ranks.fail(BadGradient())
-        operands.delivering(arrays, range(len(operands.leaves)))
         state.skipped += 1
-        return operands.results(params, arrays, has_unmoved=True)
+        return operands.unchanged(params, arrays)
 
     changes: dict[str, object] = {"t": t + 1, "report": (settings, numbers, norm)} if is_due else {}
-    if state.held or not is_due:
-        changes["held"] = 0 if is_due else state.held + 1
+    if share:
+        changes["held"] = held
     if values:
         changes["values"] = source.values | values
     if may_overflow:
@@ -60,6 +78,10 @@ def take_step(
     writes.append((state.__dict__.update, changes if source is state else vars(source) | changes))
     commit(writes, operands.library is not NUMPY and mode is not UPDATE)
     return operands.results(params, arrays, bool(unmoved)) if operands.delivers else params
+
+
+def _with_rates_scaled(numbers: list[Numbers], factor: float, floor: float) -> list[Numbers]:
+    return [[max(lr * factor, min(lr, floor)), *rest] for lr, *rest in numbers]
 
 
 def _merged(outcomes: list[Outcome]) -> Outcome:
@@ -82,8 +104,9 @@ def init(policy: Policy, params: Tree) -> State:
 
 
 def update(
-    policy: Policy, params: Tree, grads: Tree, state: State, *, lr: float | None = None
-) -> tuple[Tree, State]:
+    policy: Policy, params: Tree, grads: Tree, state: State,
+    *, lr: float | None = None, weight: float = 1.0,
+) -> tuple[Tree, State]:  # fmt: skip
     """Take one step, and return the new parameters and the new state. No argument is modified.
 
     >>> policy, x = ao.SGD(lr=0.5), {"w": np.ones(2), "b": 1.0}
@@ -97,8 +120,8 @@ def update(
     state, plan = state.successor(), state.plan
     if not (isinstance(plan, Plan) and plan.lock.acquire(blocking=False)):
         state.plan = None
-        return take_step(policy, params, grads, state, UPDATE, None, lr), state
+        return take_step(policy, params, grads, state, UPDATE, None, lr, weight), state
     try:
-        return take_step(policy, params, grads, state, UPDATE, None, lr), state
+        return take_step(policy, params, grads, state, UPDATE, None, lr, weight), state
     finally:
         plan.lock.release()

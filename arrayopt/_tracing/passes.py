@@ -29,9 +29,12 @@ class Stream(NamedTuple):
     dtype: str
     """The real dtype that it is stored in."""
     is_written: bool = False
+    gives_rounding: bool = False
+    """If so, a load gives the sign of what a float64 number loses when it is read as float32."""
 
     def __str__(self) -> str:
-        return f"{self.place.name.lower()}.{self.name}:{self.dtype}"
+        text = f"{self.place.name.lower()}.{self.name}:{self.dtype}"
+        return f"rounding({text})" if self.gives_rounding else text
 
 
 class Number(NamedTuple):

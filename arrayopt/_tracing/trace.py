@@ -103,6 +103,13 @@ class Trace:
     def load(self, column: str) -> Traced:
         return Element(self, self.graph.add(self.columns[column], Level.ELEMENT))
 
+    def load_rounding(self, column: str) -> Traced:
+        """The sign of what `load` has rounded away."""
+        stream = self.columns[column]
+        if (stream.dtype, self.layout.dtype) != ("float64", "float32"):
+            return 0.0
+        return Element(self, self.graph.add(stream._replace(gives_rounding=True), Level.ELEMENT))
+
     def load_state(self, name: str, field: StateField = ELEMENTWISE) -> Traced:
         if field.extent is Extent.ELEMENTS:
             stream = Stream(Place.STATE, name, self.layout.dtype)
@@ -251,8 +258,9 @@ class Trace:
 
     # Outputs.
 
-    def store(self, column: str, value: object) -> None:
-        self.graph.stores[self.columns[column]] = self._spread(value)
+    def store(self, column: str, value: object, dtype: str | None = None) -> None:
+        stream = self.columns[column]
+        self.graph.stores[stream._replace(dtype=dtype or stream.dtype)] = self._spread(value)
 
     def store_state(self, name: str, value: object, field: StateField = ELEMENTWISE) -> None:
         if field.extent is Extent.ELEMENTS:

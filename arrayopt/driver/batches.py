@@ -1,15 +1,19 @@
 """Cutting data into minibatches."""
 
 import functools
+import numbers
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .._arrays.libraries import NUMPY, library_of
+from .._arrays.libraries import NUMPY, library_of, to_numpy
 from .._policy.ranges import Choice, Integers
 
 Rows = np.ndarray[Any, np.dtype[np.intp]]
+
+SAMPLED_ROWS = 64
 
 
 def row_taker(data: Any) -> Callable[[Rows], Any]:
@@ -34,6 +38,12 @@ def _length(data: Any, position: int) -> int:
         raise TypeError(f"argument {position} of minibatches, {data!r:.40}, has no rows") from None
 
 
+def _as_bytes(rows: Any) -> bytes:
+    if not (array := to_numpy(rows.data if hasattr(rows, "tocsr") else rows)).dtype.hasobject:
+        return array.tobytes()
+    return repr([each for each in array.flat if isinstance(each, str | numbers.Number)]).encode()
+
+
 class Minibatches:
     """Tuples with the same rows of each array. Every iteration gives the same batches."""
 
@@ -50,13 +60,15 @@ class Minibatches:
         self.epochs = Integers(1).read("epochs", epochs)
         self.per_epoch = -(-self.rows // self.batch_size)
         shuffles = Choice((False, True)).read("shuffle", shuffle)
-        self._seed = int(np.random.default_rng(rng).integers(2**63)) if shuffles else None
+        self.seed = int(np.random.default_rng(rng).integers(2**63)) if shuffles else None
+        self.has_chosen_seed = isinstance(rng, numbers.Integral)
+        """If not, the same script may draw another seed when it runs again."""
         self._takers = list(map(row_taker, data))
 
-    @property
-    def signature(self) -> list[int | None]:
-        """Equal for two objects that give the same rows in the same order."""
-        return [self.rows, self.batch_size, self.epochs, self._seed]
+    def checksum(self) -> int:
+        """Of some rows from all over the data, which is enough to tell data sets apart."""
+        rows = np.linspace(0, self.rows - 1, min(self.rows, SAMPLED_ROWS)).astype(np.intp)
+        return zlib.crc32(b"".join(_as_bytes(take(rows)) for take in self._takers))
 
     def __len__(self) -> int:
         return self.epochs * self.per_epoch
@@ -69,8 +81,8 @@ class Minibatches:
         size, takers = self.batch_size, self._takers
         for epoch in range(first_epoch, self.epochs):
             order = np.arange(self.rows)
-            if self._seed is not None:
-                np.random.default_rng([self._seed, epoch]).shuffle(order)
+            if self.seed is not None:
+                np.random.default_rng([self.seed, epoch]).shuffle(order)
             for start in range(skipped * size, self.rows, size):
                 rows = order[start : start + size]
                 yield tuple([take(rows) for take in takers])

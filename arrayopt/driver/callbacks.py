@@ -1,4 +1,4 @@
-"""Callbacks for `minimize`.
+"""The built-in callbacks of `minimize`, but for `Checkpoint`.
 
 A callback is any callable of a `Run`, and stops it by returning True or raising StopIteration. It
 may also have methods `start(run)` and `finish(run)`.
@@ -7,154 +7,151 @@ may also have methods `start(run)` and `finish(run)`.
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from .._arrays.types import Tree
-from .._checkpoint import save
-from .._policy.policy import Policy, Wrapper, ascends
-from .._policy.ranges import NOT_NEGATIVE, Integers, Interval
-from .objective import as_loss, copy_of
-from .result import Run, Status
+from .._policy.policy import ascends
+from .._policy.ranges import NOT_NEGATIVE, Choice, Integers, Interval
+from .objective import as_loss
+from .run import Run
+
+Validation = Callable[[Tree], float] | None
+Mode = Literal["min", "max"] | None
 
 
-class Plateau:
-    """Counts the values in a row that have not fallen below the best by more than `tol`."""
+class Monitor:
+    """Checks `validation(x)`, or else the mean loss, every so many steps or once an epoch.
 
-    def __init__(self, patience: int, tol: float) -> None:
-        self.patience, self.tol = patience, tol
-        self.best, self.stalled = math.inf, 0
+    Its whole state is in the run's memory, and a second call at the same step changes nothing.
+    """
 
-    def is_new_best(self, value: float) -> bool:
-        self.stalled = 0 if value < self.best - self.tol else self.stalled + 1
-        is_best = value < self.best
-        self.best = value if is_best else self.best
-        return is_best
-
-    @property
-    def is_reached(self) -> bool:
-        return self.stalled >= self.patience
-
-
-class _Monitor:
-    """Watches `validation(x)`, or else the mean loss, every so many steps or once an epoch."""
+    patience: float
 
     def __init__(
-        self,
-        validation: Callable[[Tree], float] | None,
-        patience: int,
-        tol: float,
-        every: int | None,
+        self, validation: Validation, patience: int, tol: float, every: int | None, mode: Mode
     ) -> None:
         if validation is not None and not callable(validation):
             raise TypeError(f"validation={validation!r} must be a function of the parameters")
         self.validation, self.tol = validation, NOT_NEGATIVE.read("tol", tol)
         self.patience = Integers(1).read("patience", patience)
         self.every = None if every is None else Integers(1).read("every", every)
-        self._interrupted: Any = None
+        self.mode = Choice((None, "min", "max")).read("mode", mode)
 
     def start(self, run: Run) -> None:
-        if run.optimizer is not self._interrupted:
-            self._forget()
+        name, maximizes = type(self).__name__, ascends(run.optimizer.policy)
+        if maximizes and self.validation and not self.mode:
+            raise ValueError(
+                f"under maximize=True, {name} cannot tell which way validation improves; pass "
+                'mode="max" if higher is better, or mode="min"'
+            )
+        mode = self.mode or ("max" if maximizes else "min")
+        self._sign = 1 if mode == "min" else -1
+        self.memory = run.memory(f"{name} {mode} {'validation' if self.validation else 'loss'}")
+        if not self.memory:
+            self.memory.update(step=run.step, best=math.inf, checks=0, stalled=0)
+            self.memory.update(loss=0.0, weight=0.0)
 
-    def _forget(self) -> None:
-        self.plateau = Plateau(self.patience, self.tol)
-        self._recent: list[float] = []
-
-    def finish(self, run: Run) -> None:
-        self._interrupted = run.optimizer if run.status is Status.INTERRUPTED else None
-
-    def _value(self, run: Run) -> float | None:
-        """What to judge at this step, if anything. Lower is better."""
-        if self.validation:
-            return as_loss(self.validation(run.x)) if run.is_at_multiple(self.every) else None
-        if run.loss is None:
+    def watch(self, run: Run) -> None:
+        memory = self.memory
+        if memory["step"] == run.step:
+            return
+        loss, weight = run.step_loss if run.has_batches else (run.loss, 1.0)
+        if run.loss is None and not self.validation:
             raise ValueError(f"{type(self).__name__} needs a loss or a validation function")
-        self._recent.append(run.loss)
-        if not run.is_at_multiple(self.every):
-            return None
-        mean, self._recent = sum(self._recent) / len(self._recent), []
-        return -mean if ascends(run.optimizer.policy) else mean
+        total, weights = memory["loss"], memory["weight"]
+        if loss is not None and math.isfinite(loss):
+            total, weights = total + weight * loss, weights + weight
+        if run.is_at_multiple(self.every):
+            self.count(run, self.value(run, total / weights if weights else math.nan))
+            total = weights = 0.0
+        memory["step"], memory["loss"], memory["weight"] = run.step, total, weights
+
+    def value(self, run: Run, mean_loss: float) -> float:
+        if not self.validation:
+            return mean_loss
+        return run.over_ranks(as_loss(self.validation(run.answer())))
+
+    def count(self, run: Run, value: float) -> bool:
+        """Take in the value of a check, and return whether it is the best so far."""
+        memory, value = self.memory, self._sign * value if math.isfinite(value) else math.inf
+        memory["stalled"] = 0 if value < memory["best"] - self.tol else memory["stalled"] + 1
+        is_best: bool = value < memory["best"]
+        memory["best"], memory["checks"] = min(value, memory["best"]), memory["checks"] + 1
+        return is_best
+
+    @property
+    def is_on_plateau(self) -> bool:
+        return bool(self.memory["stalled"] >= self.patience)
+
+    @property
+    def has_seen_only_nan(self) -> bool:
+        return bool(self.memory["checks"] and self.memory["best"] == math.inf)
+
+    def __call__(self, run: Run) -> Any:
+        raise NotImplementedError
 
 
-class EarlyStopping(_Monitor):
+class EarlyStopping(Monitor):
     """Stop after `patience` checks in a row without an improvement of more than `tol`.
 
-    A check is of `validation(x)`, where lower is better, or else of the mean loss since the last.
-    It comes once an epoch, or `every` so many steps. With `restore_best`, the result is the `x` of
-    the best check.
+    A check is of `validation(x)`, or else of the mean loss since the last. It comes once an epoch,
+    or `every` so many steps. Lower is better, unless `mode` is "max". With `restore_best`, the
+    result is the `x` of the best check.
     """
 
     def __init__(
         self,
-        validation: Callable[[Tree], float] | None = None,
+        validation: Validation = None,
         *,
         patience: int = 10,
         tol: float = 0.0,
         every: int | None = None,
         restore_best: bool = True,
+        mode: Mode = None,
     ) -> None:
-        super().__init__(validation, patience, tol, every)
+        super().__init__(validation, patience, tol, every, mode)
         self.restore_best = restore_best
 
-    def _forget(self) -> None:
-        super()._forget()
-        self._best: Tree = None
-
     def __call__(self, run: Run) -> bool:
-        value = self._value(run)
-        if value is not None and self.plateau.is_new_best(value) and self.restore_best:
-            self._best = copy_of(run.x)
-        return self.plateau.is_reached
+        self.watch(run)
+        return self.is_on_plateau
 
-    def finish(self, run: Run) -> None:
-        super().finish(run)
-        if self._best is not None and run.status is not Status.INTERRUPTED:
-            run.x = self._best
+    def count(self, run: Run, value: float) -> bool:
+        if is_best := super().count(run, value):
+            self.memory["x"] = run.answer() if self.restore_best else None
+        return is_best
+
+    @property
+    def best(self) -> Tree:
+        return self.memory.get("x") if self.restore_best else None
 
 
-class ReduceOnPlateau(_Monitor):
-    """Multiply every rate by `factor`, down to `min_lr`, when `EarlyStopping` would stop."""
+class ReduceOnPlateau(Monitor):
+    """Multiply every rate by `factor`, down to `min_lr`, when `EarlyStopping` would stop.
+
+    It lowers the optimizer's `lr_factor`, so the policy and its schedules stay as they are.
+    """
 
     def __init__(
         self,
-        validation: Callable[[Tree], float] | None = None,
+        validation: Validation = None,
         *,
         factor: float = 0.1,
         patience: int = 10,
         tol: float = 0.0,
         every: int | None = None,
         min_lr: float = 0.0,
+        mode: Mode = None,
     ) -> None:
-        super().__init__(validation, patience, tol, every)
+        super().__init__(validation, patience, tol, every, mode)
         self.factor = Interval(0, 1, "()").read("factor", factor)
         self.min_lr = NOT_NEGATIVE.read("min_lr", min_lr)
 
-    def start(self, run: Run) -> None:
-        super().start(run)
-        self._scale_rates(run.optimizer.policy, 1)
-
     def __call__(self, run: Run) -> None:
-        if (value := self._value(run)) is not None:
-            self.plateau.is_new_best(value)
-        if self.plateau.is_reached:
-            self.plateau.stalled = 0
-            self._scale_rates(run.optimizer.policy, self.factor)
-
-    def _scale_rates(self, policy: Policy, factor: float) -> None:
-        def scaled(lr: Any) -> float:
-            if callable(lr):
-                raise ValueError(f"ReduceOnPlateau cannot lower a rate that is a schedule, {lr!r}")
-            return max(float(lr) * factor, min(float(lr), self.min_lr))
-
-        if isinstance(policy, Wrapper):
-            self._scale_rates(policy.policy, factor)
-        else:
-            policy.set_params(lr=scaled(policy.get_params()["lr"]))
-        for entry in (policy.groups or {}).values():
-            if isinstance(entry, Policy):
-                self._scale_rates(entry, factor)
-            elif "lr" in entry:
-                entry["lr"] = scaled(entry["lr"])
+        self.watch(run)
+        if self.is_on_plateau:
+            self.memory["stalled"], run.optimizer.lr_floor = 0, self.min_lr
+            run.optimizer.lr_factor *= self.factor
 
 
 class TimeLimit:
@@ -170,24 +167,6 @@ class TimeLimit:
         return time.monotonic() >= self._deadline
 
 
-class Checkpoint:
-    """Save the optimizer and the parameters to a path `every` so many steps, and at the end.
-
-    A run that diverges keeps its last good checkpoint.
-    """
-
-    def __init__(self, file: Any, every: int = 1000) -> None:
-        self.file, self.every = file, Integers(1).read("every", every)
-
-    def __call__(self, run: Run) -> None:
-        if run.is_at_multiple(self.every):
-            save(self.file, run.optimizer, run.x)
-
-    def finish(self, run: Run) -> None:
-        if run.status is not Status.DIVERGED:
-            save(self.file, run.optimizer, run.x)
-
-
 class ProgressBar:
     """What `progress=True` shows."""
 
@@ -197,7 +176,7 @@ class ProgressBar:
         self._bar = tqdm(initial=run.step, total=run.total, unit="step")
 
     def __call__(self, run: Run) -> None:
-        if self._bar.update() or not self._bar.postfix:
+        if self._bar.update(run.step - self._bar.n) or not self._bar.postfix:
             self._describe(run)
 
     def _describe(self, run: Run) -> None:

@@ -1,21 +1,25 @@
 """Testing a gradient against finite differences."""
 
+import itertools
+import math
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays import leaves as _leaves
 from .._arrays.compaction import checked_dense
-from .._arrays.dtypes import PARTS
+from .._arrays.dtypes import EPSILONS, PARTS, dtype_name, part_dtype
 from .._arrays.errors import leaf_name
-from .._arrays.libraries import to_numpy
+from .._arrays.libraries import library_of, to_numpy
 from .._arrays.types import Tree
-from .objective import as_loss, objective, starting_point
+from .objective import UserFunction, as_loss
+from .points import copy_of, starting_point
 
 DIRECTIONS = 4
-STEP_FACTORS = (1, 1e-1, 1e1, 1e-2, 1e2, 1e-3)
-"""A slope counts as right if any of these step sizes confirms it, since the best is not known."""
+STEP_FACTORS = tuple(10.0**power for power in (0, -1, 1, -2, 2, *range(-3, -13, -1)))
+"""The best step is not known, so these multiples of the usual one are tried in turn."""
 
 
 def check_gradient(
@@ -34,7 +38,7 @@ def check_gradient(
     >>> ao.check_gradient(lambda x: x @ x, lambda x: 2 * x, [1, 2]) < 1e-8
     True
     """
-    evaluate, model = objective(fun, jac, args), _leaves.Model(starting_point(x))
+    model = _leaves.Model(starting_point(x))
     library, rng = model.library, np.random.default_rng(0)
     is_wide = library.widest_float(model.leaves[0].device) == library.dtype("float64")
     real, complex_ = ("float64", "complex128") if is_wide else ("float32", "complex64")
@@ -42,37 +46,43 @@ def check_gradient(
         library.astype(array, complex_ if leaf.dtype in PARTS else real)
         for array, leaf in zip(model.arrays, model.leaves, strict=True)
     ]
-    loss, grads = evaluate(model.structure.unflatten(xs), ())
+    function = UserFunction(fun, jac, args, x := model.structure.unflatten(xs))
+    loss, grads = function.loss_and_grads(x, ())
+    grads = model.gradients(copy_of(grads))  # the function may use its buffer again
     if not np.isfinite(loss):
         raise ValueError(f"the loss at x is {loss}")
-    eps, extra = float(np.finfo(real).eps), args if isinstance(args, tuple) else (args,)
+    # What the function returns shows what it computes in, whatever it is given.
+    results = [
+        each
+        for each in (*xs, *grads, function.loss(x))
+        if library_of(each) or isinstance(each, np.generic)
+    ]
+    eps = max(EPSILONS.get(part_dtype(dtype_name(each)), 0.0) for each in results)
 
-    def slope(i: int, direction: Any, size: float) -> float:
-        start, losses = to_numpy(xs[i]), []
-        for sign in (1, -1):
-            moved = np.asarray(start + sign * size * direction, start.dtype)
-            leaves = [*xs[:i], library.adopt(moved, model.leaves[i].device), *xs[i + 1 :]]
-            value = fun(model.structure.unflatten(leaves), *extra)
-            losses.append(as_loss(value[0] if jac is True else value))
-        return (losses[0] - losses[1]) / (2 * size)
+    def loss_at(i: int, move: Any) -> float:
+        moved = np.asarray((start := to_numpy(xs[i])) + move, start.dtype)
+        leaves = [*xs[:i], library.adopt(moved, model.leaves[i].device), *xs[i + 1 :]]
+        try:
+            with np.errstate(all="ignore"):
+                return as_loss(function.loss(model.structure.unflatten(leaves)))
+        except (ArithmeticError, ValueError):  # outside the function's domain
+            return math.nan
 
     def error_of(i: int, g: Any) -> float:
-        size, errors = eps ** (1 / 3) * (float(np.abs(to_numpy(xs[i])).mean()) or 1), [0.0]
-        scale = np.linalg.norm(g) + eps * abs(loss) / size / rtol + np.finfo(float).tiny
+        start, errors = to_numpy(xs[i]), [0.0]
+        size = eps ** (1 / 3) * (float(np.abs(start).mean()) or 1)
         for _ in range(DIRECTIONS):
             direction = rng.standard_normal(g.shape)
+            direction = np.where(start == 0, np.abs(direction), direction)  # a domain may end at 0
             if model.leaves[i].dtype in PARTS:
                 direction = direction + 1j * rng.standard_normal(g.shape)
-            claimed, best = np.vdot(g, direction).real, np.inf
-            for factor in STEP_FACTORS:
-                best = min(best, float(abs(slope(i, direction, factor * size) - claimed) / scale))
-                if best <= rtol:
-                    break
-            errors.append(best)
+            line = _Line(lambda step, d=direction: loss_at(i, step * d), loss, eps * abs(loss))
+            claimed, norm = float(np.vdot(g, direction).real), float(np.linalg.norm(g))
+            errors.append(line.error(claimed, norm, size, rtol))
         return max(errors)
 
     faults, worst = [], 0.0
-    for i, (leaf, given) in enumerate(zip(model.leaves, model.gradients(grads), strict=True)):
+    for i, (leaf, given) in enumerate(zip(model.leaves, grads, strict=True)):
         if given is None or not leaf.size:
             continue
         name, g = leaf_name(leaf.path, "grads"), to_numpy(checked_dense(library, leaf, given))
@@ -88,3 +98,38 @@ def check_gradient(
     if faults:
         raise ValueError("; ".join(faults))
     return worst
+
+
+class _Line(NamedTuple):
+    """The loss along one direction."""
+
+    loss_at: Callable[..., float]
+    loss: float
+    rounding: float
+
+    def slope(self, step: float) -> float:
+        """One-sided at the edge of the function's domain."""
+        ahead, behind = self.loss_at(step), self.loss_at(-step)
+        if math.isfinite(ahead - behind):
+            return (ahead - behind) / (2 * step)
+        return (ahead - self.loss if math.isfinite(ahead) else self.loss - behind) / step
+
+    def error(self, claimed: float, norm: float, size: float, rtol: float) -> float:
+        """What is left of the claim's error, beyond that of the differences, relative to `norm`."""
+        scale, slopes = norm + self.rounding / size / rtol + sys.float_info.min, {}
+        for step in (factor * size for factor in STEP_FACTORS):
+            if math.isfinite(slope := self.slope(step)):
+                if abs(slope - claimed) + self.rounding / step <= rtol * scale:
+                    return abs(slope - claimed) / scale
+                slopes[step] = slope
+        # The step whose slope differs least from the next one's is the best. Steps too short to
+        # change the loss at all say nothing, unless no step changes it.
+        steps = sorted((s for s in slopes if slopes[s] or not any(slopes.values())), reverse=True)
+        doubts = [
+            (2 * abs(slopes[a] - slopes[b]) + self.rounding / b, slopes[b])
+            for a, b in itertools.pairwise(steps)
+        ]
+        doubt, slope = min(doubts, default=(0.0, next((slopes[s] for s in steps), math.inf)))
+        return (
+            max(0.0, abs(slope - claimed) - doubt) / scale if math.isfinite(claimed) else math.inf
+        )

@@ -1,89 +1,139 @@
-"""The user's function and starting point, in one form each."""
+"""Calling the user's function, so that nothing it does to its arrays reaches the run."""
 
+import math
 import numbers
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import optree
 
 from .._arrays.dtypes import dtype_name
-from .._arrays.leaves import Model
-from .._arrays.libraries import NUMPY, library_of
+from .._arrays.libraries import library_of
 from .._arrays.types import Tree
+from .feeds import NO_BATCH, Batch
+from .points import copier, copy_of, dense_gradients, is_finite
+from .team import Team
 
-Evaluate = Callable[[Tree, tuple[Any, ...]], tuple[Any, Tree]]
-"""From parameters and a batch to the loss, as a float or None, and the gradients."""
+Errors = tuple[type[Exception], ...]
 
 
-def objective(fun: Any, jac: Any, args: Any) -> Evaluate:
-    if not (jac is True or callable(jac)):
-        raise TypeError(
-            f"jac={jac!r} gives no gradient: pass a function for it, or jac=True if fun returns "
-            "(loss, grads)"
-        )
-    if not callable(fun) and (fun is not None or jac is True):
-        raise TypeError(f"fun must be a function, or None beside a function for jac, not {fun!r}")
-    args = args if isinstance(args, tuple) else (args,)
+class UserFunction:
+    """`fun`, `jac` and `args` in one form, for parameters like `x`. Each call gets its own copy."""
 
-    def evaluate(x: Tree, batch: tuple[Any, ...]) -> tuple[Any, Tree]:
-        if jac is True:
-            pair = fun(x, *batch, *args)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
+    def __init__(self, fun: Any, jac: Any, args: Any, x: Tree) -> None:
+        if not (jac is True or callable(jac)):
+            raise TypeError(
+                f"jac={jac!r} gives no gradient: pass a function for it, or jac=True if fun "
+                "returns (loss, grads)"
+            )
+        if not callable(fun) and (fun is not None or jac is True):
+            raise TypeError(
+                f"fun must be a function, or None beside a function for jac, not {fun!r}"
+            )
+        self._fun, self._jac, self._copy = fun, jac, copier(x)
+        self._args = args if isinstance(args, tuple) else (args,)
+        self._is_one_number = bool(library_of(x)) and math.prod(x.shape) == 1
+
+    def loss_and_grads(self, x: Tree, batch: tuple[Any, ...]) -> tuple[Any, Tree]:
+        """The loss is a float or, with no `fun`, None."""
+        fun, arguments = self._fun, batch + self._args
+        if self._jac is True:
+            pair = fun(self._copy(x), *arguments) if arguments else fun(self._copy(x))
+            if not isinstance(pair, _PAIRS) or len(pair) != 2:
                 raise TypeError(f"with jac=True, fun must return (loss, grads), not {pair!r:.60}")
             loss, grads = pair
+            loss = float(loss) if isinstance(loss, float) else as_loss(loss)
         else:
-            loss, grads = fun(x, *batch, *args) if fun else None, jac(x, *batch, *args)
+            loss = None if fun is None else as_loss(fun(self._copy(x), *arguments))
+            grads = self._jac(self._copy(x), *arguments)
         if grads is None:
             raise TypeError("the gradient is None; is a return missing?")
-        return float(loss) if isinstance(loss, float) else fun and as_loss(loss), grads
+        return loss, _shaped(grads, x.shape) if self._is_one_number else grads
 
-    return evaluate
+    def loss(self, x: Tree) -> Any:
+        """As the user gave it."""
+        value = self._fun(self._copy(x), *self._args)
+        return value[0] if self._jac is True else value
+
+
+_PAIRS = tuple, list
+
+
+def _shaped(gradient: Any, shape: tuple[int, ...]) -> Any:
+    """That of one variable may be a bare number, as in SciPy."""
+    if isinstance(gradient, numbers.Number):
+        return np.full(shape, gradient)
+    library = library_of(gradient)
+    if library and gradient.shape != shape and math.prod(gradient.shape) == 1:
+        return library.xp.reshape(gradient, shape)
+    return gradient
 
 
 def as_loss(value: Any) -> float:
-    library = library_of(value)
-    if isinstance(value, numbers.Real):
+    if isinstance(value, float | numbers.Real):
         return float(value)
+    library = library_of(value)
     if library and not any(n != 1 for n in value.shape) and "complex" not in dtype_name(value):
         return float(library.plain(value)[(0,) * value.ndim])
     raise TypeError(f"the loss must be one real number, not {value!r:.60}")
 
 
-def _is_vector(node: Any) -> bool:
-    is_plain = type(node) in (list, tuple) and len(node) > 0
-    return is_plain and all(isinstance(entry, numbers.Number) for entry in node)
+@dataclass(slots=True, eq=False)
+class Point:
+    """Parameters and, unless `batch` is None, what the function gives for them."""
+
+    x: Tree
+    batch: Batch | None = None
+    loss: Any = math.nan
+    weight: float = 0.0
+    """That of `loss`, which covers the batches of all ranks."""
+    own_loss: Any = math.nan
+    grads: Tree = None
+    is_detached: bool = False
+
+    def detach(self) -> None:
+        """Call this before more of the user's code runs, which might write to its buffer again."""
+        if not self.is_detached:
+            self.grads, self.is_detached = copy_of(self.grads), True
 
 
-def _as_floats(leaf: Any) -> Any:
-    if isinstance(leaf, list | tuple | int | np.integer) or hasattr(leaf, "iloc"):
-        leaf = np.asarray(leaf)
-    library = library_of(leaf)
-    if library and dtype_name(leaf).startswith(("int", "uint")):
-        return library.xp.astype(leaf, library.widest_float(library.device(leaf)))
-    return leaf
+class Objective:
+    """Counts the evaluations, and gives every rank the same loss."""
 
+    def __init__(self, loss_and_grads: Any, team: Team, maxfev: float = math.inf) -> None:
+        self._loss_and_grads, self.team = loss_and_grads, team
+        self.count, self.maxfev = 0, maxfev
 
-def _copy(leaf: Any) -> Any:
-    library = library_of(leaf)
-    return library.astype(library.plain(leaf), dtype_name(leaf), copy=True) if library else leaf
+    def evaluate(self, point: Point, batch: Batch, forgiven: Errors = ()) -> None:
+        point.batch = point.grads = None  # so that its memory can serve the next gradient
+        self.count += 1
+        try:
+            if weight := batch.weight:
+                loss, point.grads = self._loss_and_grads(point.x, batch.arguments)
+            else:
+                loss, point.grads = None, optree.tree_map(lambda _: None, point.x)
+        except forgiven:
+            loss, point.grads = math.nan, optree.tree_map(lambda x: x * math.nan, point.x)
+        point.own_loss, point.is_detached = loss, False
+        if self.team.is_parallel:
+            loss, weight = self.team.loss(loss, weight)
+        point.loss, point.weight, point.batch = loss, weight, batch
 
+    def at(self, x: Tree, batch: Batch) -> Point:
+        """A new point, which is evaluated only if `maxfev` allows."""
+        point = Point(x)
+        if self.count < self.maxfev:
+            self.evaluate(point, batch)
+        return point
 
-def copy_of(params: Tree) -> Tree:
-    """New plain arrays, with the same dtypes and memory orders."""
-    return optree.tree_map(_copy, params)
+    def probe(self, x: Tree) -> Point:
+        """At a place of our own choosing, which may be outside the function's domain."""
+        self.evaluate(point := Point(x), NO_BATCH, (ArithmeticError, ValueError))
+        return point
 
+    def has_finite_gradient(self, point: Point) -> bool:
+        return self.team.all(is_finite(dense_gradients(point.x, point.grads)))
 
-def starting_point(x0: Tree) -> Tree:
-    """A checked copy, in which a list of numbers or an integer array is an array of floats."""
-    model = Model(optree.tree_map(_as_floats, x0, is_leaf=_is_vector))
-    return model.structure.unflatten(map(_copy, model.arrays))
-
-
-def is_finite(params: Tree) -> bool:
-    return all((library_of(x) or NUMPY).is_finite(x) for x in optree.tree_leaves(params))
-
-
-def is_writable(params: Tree) -> bool:
-    leaves = optree.tree_leaves(params)
-    return all((library := library_of(x)) and library.is_writable(x) for x in leaves)
+    def has_gradient(self, point: Point) -> bool:
+        return self.team.any(bool(optree.tree_leaves(point.grads)))

@@ -14,8 +14,8 @@ from .._policy.policy import Policy, Wrapper, ascends
 from .._policy.ranges import Integers, Interval
 from ..rules import Adam
 from ..schedules import Exponential
-from .loop import minimize
-from .result import Run
+from .minimize import minimize
+from .run import Run
 
 SMOOTHING_STEPS = 5
 

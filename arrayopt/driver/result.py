@@ -1,10 +1,9 @@
-"""What callbacks see of a run, and what it returns."""
+"""What a run returns."""
 
 import enum
 import math
 import textwrap
-from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,44 +16,15 @@ class Status(enum.IntEnum):
     """Why a run ended."""
 
     DONE = 0
-    """It met `gtol` or, with none asked for, spent its steps."""
+    """It converged, or finished its batches."""
     NOT_CONVERGED = 1
+    """Its steps or its evaluations ran out first."""
     STOPPED = 2
     """By a callback."""
     DIVERGED = 3
+    """It blew up, or met values that are not finite."""
     INTERRUPTED = 4
-
-
-@dataclass(slots=True, eq=False)
-class Run:
-    """What a callback is given. `loss` and `grad` are those at `x`, on the coming batch."""
-
-    x: Tree
-    """The live parameters: copy them to keep them."""
-    optimizer: Optimizer
-    step: int
-    """The gradients that the optimizer has taken, those before a resume included."""
-    loss: Any = None
-    grad: Tree = None
-    total: int | None = None
-    """What `step` will be at the end, if that is known."""
-    first_step: int = 0
-    """What `step` was at the first batch."""
-    per_epoch: int = 1
-    """Batches in an epoch. Without `minibatches`, each step counts as one."""
-    losses: "array[float]" = field(default_factory=lambda: array("d"))
-    """The loss before each step of this call."""
-    status: Status | None = None
-    message: str = ""
-
-    @property
-    def epoch(self) -> int:
-        """The epochs completed."""
-        return (self.step - self.first_step) // self.per_epoch
-
-    def is_at_multiple(self, steps: int | None) -> bool:
-        """Of `steps`, or of an epoch."""
-        return (self.step - self.first_step) % (steps or self.per_epoch) == 0
+    """By Ctrl-C or SIGTERM."""
 
 
 @dataclass(repr=False, eq=False)
@@ -62,6 +32,7 @@ class Result:
     """The outcome of `minimize`."""
 
     x: Tree
+    """The point to use: the best check of `EarlyStopping`, else the average, else `last`."""
     fun: float | None
     """The loss at `x`; with batches, that of the last batch evaluated."""
     jac: Tree
@@ -73,6 +44,11 @@ class Result:
     history: dict[str, np.ndarray[Any, Any]]
     """For each step, the "loss" before it, and the entries of `Optimizer.stats` after it."""
     optimizer: Optimizer
+    last: Tree
+    """The last iterate."""
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update({"last": saved["x"]} | saved)  # version 0.1.0 stored only x
 
     def __repr__(self) -> str:
         with np.printoptions(threshold=12, precision=6):

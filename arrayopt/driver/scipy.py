@@ -8,10 +8,11 @@ import numpy as np
 
 from .._policy.fields import own_copy
 from .._policy.policy import Policy, check_policy_argument, unwrapped
-from .loop import minimize
-from .result import Run, Status
+from .minimize import minimize
+from .result import Status
+from .run import Run
 
-OPTIONS = ("maxiter", "gtol", "tol", "disp", "progress")
+OPTIONS = ("maxiter", "maxfev", "gtol", "tol", "disp", "progress")
 STOPPED_BY_CALLBACK = 99  # as in SciPy's own methods
 
 
@@ -48,17 +49,16 @@ class ScipyMethod:
         if bounds is not None:
             if unwrapped(policy)[0].bounds is not None:
                 raise ValueError("bounds are given to both the policy and minimize")
-            limits = _limits(bounds, x0.size)
-            policy = own_copy(policy).set_params(bounds=limits)
-            x0 = np.clip(x0, *limits).astype(x0.dtype if x0.dtype.kind == "f" else float)
+            policy = own_copy(policy).set_params(bounds=_limits(bounds, x0.size))
 
         result = minimize(
-            _on_copies(fun),
+            fun,
             x0,
             policy,
-            jac=_on_copies(jac),
+            jac=jac,
             args=args,
             maxiter=options.get("maxiter"),
+            maxfev=options.get("maxfev"),
             gtol=options.get("gtol", options.get("tol")),
             callbacks=[_adapted(callback, OptimizeResult)] if callback else [],
             progress=options.get("progress", False),
@@ -71,11 +71,6 @@ class ScipyMethod:
         if result.status is Status.STOPPED:
             outcome.update(success=False, status=STOPPED_BY_CALLBACK)
         return outcome
-
-
-def _on_copies(function: Any) -> Any:
-    """Functions written for SciPy may keep or change the x that they are given."""
-    return (lambda x, *args: function(x.copy(), *args)) if callable(function) else function
 
 
 def _limits(bounds: Any, size: int) -> tuple[Any, Any]:
@@ -98,9 +93,9 @@ def _adapted(callback: Any, result_type: Any) -> Any:
 
     def scipy_callback(run: Run) -> None:
         if takes_result:
-            callback(intermediate_result=result_type(x=run.x.copy(), fun=run.loss, nit=run.step))
+            callback(intermediate_result=result_type(x=run.x, fun=run.loss, nit=run.step))
         else:
-            callback(run.x.copy())
+            callback(run.x)
 
     return scipy_callback
 
@@ -108,7 +103,7 @@ def _adapted(callback: Any, result_type: Any) -> Any:
 def scipy_method(policy: Policy) -> ScipyMethod:
     """Return a picklable `method=` for `scipy.optimize.minimize`.
 
-    Its options are `maxiter`, `gtol` (or `tol`), `disp` and `progress`.
+    Its options are `maxiter`, `maxfev`, `gtol` (or `tol`), `disp` and `progress`.
     """
     check_policy_argument(policy)
     return ScipyMethod(own_copy(policy))

@@ -2,17 +2,19 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, Self
 
+import optree
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._arrays.dtypes import dtype_name
 from .._arrays.libraries import NUMPY, Library, library_of, to_numpy
-from .._arrays.types import Array
+from .._arrays.types import Array, Tree
 from .._policy.policy import Policy
 from .._policy.ranges import NOT_NEGATIVE, Choice, Integers, Interval, Range, Several
+from ..rules import Adam
 from ._network import ACTIVATIONS, Network, output
 
 _FLAG = Choice((False, True))
@@ -63,6 +65,14 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         self.early_stopping, self.validation_fraction = early_stopping, validation_fraction
         self.n_iter_no_change = n_iter_no_change
 
+    def set_params(self, **params: Any) -> Self:
+        """As in scikit-learn. With no `optimizer`, `optimizer__lr` and the like set those of Adam."""
+        is_nested = any(name.startswith("optimizer__") for name in params)
+        if is_nested and params.get("optimizer", self.optimizer) is None:
+            params = params | {"optimizer": Adam()}
+        super().set_params(**params)
+        return self
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -86,10 +96,12 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         dispatches = get_config()["array_api_dispatch"]
         return list(map(((dispatches and library_of(X)) or NUMPY).dtype, names))
 
-    def _network(self, library: Library, coefs: list[Array], intercepts: list[Array]) -> Network:
-        return Network(
-            library.xp, coefs, intercepts, ACTIVATIONS[self.activation], self.out_activation_
-        )
+    def _network(self, library: Library, layers: Tree) -> Network:
+        hidden, kind = ACTIVATIONS[self.activation], self.out_activation_
+        return Network(library.xp, layers["coefs"], layers["intercepts"], hidden, kind)
+
+    def _layers(self) -> Tree:
+        return {"coefs": self.coefs_, "intercepts": self.intercepts_}
 
     def _validated(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -97,12 +109,10 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
             self, X, accept_sparse=["csr", "csc"], dtype=self._dtypes(X), reset=False
         )
 
-    def _outputs(self, X: Any) -> Array:
+    def _outputs(self, X: Any, layers: Tree = None) -> Array:
         library = library_of(X) or NUMPY
         device = library.device(X)
-        layers = (
-            [library.adopt(a, device) for a in each] for each in (self.coefs_, self.intercepts_)
-        )
+        layers = optree.tree_map(lambda a: library.adopt(a, device), layers or self._layers())
         with library.on(device):
-            scores = self._network(library, *layers).forward(X)[-1]
+            scores = self._network(library, layers).forward(X)[-1]
             return output(library.xp, self.out_activation_, scores)

@@ -8,10 +8,12 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets, type_of_target, unique_labels
 
 from .._arrays.libraries import NUMPY, library_of, to_numpy
-from .._arrays.types import Array
+from .._arrays.types import Array, Tree
+from .._policy.policy import Policy
 from ._base import on_host
 from ._training import TrainedMLP
 
@@ -25,12 +27,42 @@ class MLPClassifier(ClassifierMixin, TrainedMLP):  # type: ignore[misc]
 
     `optimizer` is any policy, and Adam by default. The paths of the parameters are "coefs/0",
     "intercepts/0" and so on. `hidden_layer_sizes=()` gives logistic or softmax regression.
+    `class_weight` is a dict by label, or "balanced", and multiplies `sample_weight`.
 
     >>> from arrayopt.estimators import MLPClassifier
     >>> model = MLPClassifier((), optimizer=ao.YellowFin(), max_iter=1000, random_state=0)
     >>> model.fit([[0.0], [1.0]], ["no", "yes"]).predict([[0.9]]).tolist()
     ['yes']
     """
+
+    class_weight: Any = None  # which a model that version 0.1.0 pickled does not have
+
+    def __init__(
+        self,
+        hidden_layer_sizes: Any = (100,),
+        activation: str = "relu",
+        *,
+        optimizer: Policy | None = None,
+        alpha: float = 0.0001,
+        batch_size: int | str = "auto",
+        max_iter: int = 200,
+        shuffle: bool = True,
+        random_state: Any = None,
+        tol: float = 1e-4,
+        verbose: bool | int = False,
+        warm_start: bool = False,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        n_iter_no_change: int = 10,
+        class_weight: Any = None,
+    ) -> None:
+        super().__init__(
+            hidden_layer_sizes, activation, optimizer=optimizer, alpha=alpha, batch_size=batch_size,
+            max_iter=max_iter, shuffle=shuffle, random_state=random_state, tol=tol, verbose=verbose,
+            warm_start=warm_start, early_stopping=early_stopping,
+            validation_fraction=validation_fraction, n_iter_no_change=n_iter_no_change,
+        )  # fmt: skip
+        self.class_weight = class_weight
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -60,9 +92,32 @@ class MLPClassifier(ClassifierMixin, TrainedMLP):  # type: ignore[misc]
             raise ValueError(f"y has classes {unknown!r} that are not among {self.classes_!r}")
         return self._binarizer.transform(y)
 
-    def _labels(self, X: Any) -> Array:
+    def _class_weights(self, y: Any, weights: Any, is_partial: bool) -> Any:
+        if self.class_weight is None:
+            return weights
+        if is_partial and self.class_weight == "balanced":
+            raise ValueError(
+                'partial_fit cannot take class_weight="balanced", as it sees only a part of the '
+                "data; pass a dict, such as one from sklearn's compute_class_weight"
+            )
+        if self._binarizer.y_type_.startswith("multilabel"):
+            own = compute_sample_weight(self.class_weight, y.toarray() if sparse.issparse(y) else y)
+        else:
+            y = np.ravel(y)
+            classes = np.unique(y) if self.class_weight == "balanced" else self.classes_
+            by_class = compute_class_weight(
+                self.class_weight, classes=classes, y=y, sample_weight=weights
+            )
+            own = by_class[np.searchsorted(classes, y)]
+        if weights is not None:  # a class with no weight at all is "balanced" by infinity
+            own = np.where(weights == 0, 0.0, own) * weights
+        if not np.all((own >= 0) & (own < np.inf)):
+            raise ValueError(f"class_weight={self.class_weight!r} must be finite and not negative")
+        return own
+
+    def _labels(self, X: Any, layers: Tree = None) -> Array:
         """Numbers stay beside `X`; other labels can only be NumPy's."""
-        p, library = self._outputs(X), library_of(X) or NUMPY
+        p, library = self._outputs(X, layers), library_of(X) or NUMPY
         xp, device = library.xp, library.device(p)
         with library.on(device):
             if self._binarizer.y_type_.startswith("multilabel"):
@@ -73,8 +128,8 @@ class MLPClassifier(ClassifierMixin, TrainedMLP):  # type: ignore[misc]
                 return self.classes_[to_numpy(chosen)]
             return xp.take(library.adopt(self.classes_, device), chosen)
 
-    def _score(self, X: Any, y: Any, weights: Any) -> float:
-        return float(accuracy_score(y, to_numpy(self._labels(X)), sample_weight=weights))
+    def _score(self, layers: Tree, X: Any, y: Any, weights: Any) -> float:
+        return float(accuracy_score(y, to_numpy(self._labels(X, layers)), sample_weight=weights))
 
     def predict(self, X: Any) -> Array:
         """The likeliest class of each sample or, for multi-label targets, a row of 0 and 1."""
@@ -98,7 +153,8 @@ class MLPClassifier(ClassifierMixin, TrainedMLP):  # type: ignore[misc]
 class MLPRegressor(RegressorMixin, TrainedMLP):  # type: ignore[misc]
     """A network trained on the squared error, for one output or several.
 
-    It takes the parameters of `MLPClassifier`. `hidden_layer_sizes=()` gives linear regression.
+    It takes the parameters of `MLPClassifier` but for `class_weight`. `hidden_layer_sizes=()`
+    gives linear regression.
     """
 
     def __sklearn_tags__(self) -> Any:
@@ -116,8 +172,8 @@ class MLPRegressor(RegressorMixin, TrainedMLP):  # type: ignore[misc]
             self.out_activation_ = "identity"
         return y.reshape(len(y), -1)
 
-    def _score(self, X: Any, y: Any, weights: Any) -> float:
-        return float(r2_score(y, to_numpy(self._outputs(X)), sample_weight=weights))
+    def _score(self, layers: Tree, X: Any, y: Any, weights: Any) -> float:
+        return float(r2_score(y, to_numpy(self._outputs(X, layers)), sample_weight=weights))
 
     def predict(self, X: Any) -> Array:
         """A value for each sample, or a row if there are several outputs."""

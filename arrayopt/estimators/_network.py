@@ -86,8 +86,8 @@ class Network(NamedTuple):
 
     def loss_and_grads(
         self, X: Any, targets: Array, weights: Array | None, total: float, alpha: float
-    ) -> tuple[Array, dict[str, list[Array]]]:
-        """The penalised loss, summed over a batch of weight `total`, and its mean's slope."""
+    ) -> tuple[float, dict[str, list[Array]]]:
+        """The penalised loss of a batch over its weight `total`, and the slope of that."""
         xp, (*inputs, scores) = self.xp, self.forward(X)
         losses, delta = _losses_and_errors(xp, self.kind, scores, targets)
         if weights is not None:
@@ -107,4 +107,4 @@ class Network(NamedTuple):
             if i:
                 delta = delta @ coef.T
                 delta *= self.hidden.slope(xp, inputs[i])
-        return loss, {"coefs": coef_grads[::-1], "intercepts": intercept_grads[::-1]}
+        return float(loss) / total, {"coefs": coef_grads[::-1], "intercepts": intercept_grads[::-1]}

@@ -1,6 +1,6 @@
 """How the classifier and the regressor are trained."""
 
-import math
+import functools
 import warnings
 from typing import Any, Self
 
@@ -11,29 +11,49 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import _check_sample_weight, validate_data
 
 from .._arrays.dtypes import dtype_name
-from .._arrays.errors import NonFiniteError
 from .._arrays.libraries import NUMPY, Library, library_of
-from .._arrays.types import Array
+from .._arrays.types import Array, Tree
 from .._optimizer import Optimizer
 from .._policy.fields import own_copy
-from .._policy.policy import Policy, check_policy_argument
+from .._policy.policy import Policy, check_policy_argument, unwrapped
+from ..driver.audience import Audience
 from ..driver.batches import minibatches, row_taker
-from ..driver.callbacks import Plateau
-from ..driver.objective import copy_of, is_finite
+from ..driver.endings import Ending
+from ..driver.loop import Loop
+from ..driver.objective import Objective
+from ..driver.points import copy_of
+from ..driver.result import Status
+from ..driver.resuming import leave, resumed_loop
+from ..driver.signals import Signals
+from ..driver.solver import GradientSolver
+from ..driver.team import Team
 from ..rules import Adam
 from ._base import BaseMLP, on_host
-from ._network import Network, initial_layers
+from ._epochs import EpochFeed, EpochMonitor
+from ._network import initial_layers
+
+ADVICE = "Scale the data, or give the optimizer a lower lr or a clip_norm."
 
 
 class TrainedMLP(BaseMLP):
+    _mean_weight: float | None = None
+    """Of the samples so far."""
+
     def _targets(self, y: Any, is_fresh: bool, classes: Any) -> Array:
         """`y` as a matrix of numbers. On a fresh start this also sets `out_activation_`."""
         raise NotImplementedError
 
+    def _class_weights(self, y: Any, weights: Any, is_partial: bool) -> Any:
+        """The weights of the samples, with those of their classes."""
+        return weights
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train from a new start or, with `warm_start`, from the last weights and state."""
         is_fresh = not (self.warm_start and self.__sklearn_is_fitted__())
-        if not self._train(X, y, sample_weight, is_fresh, self.max_iter, None):
+        loop, ending = self._train(X, y, sample_weight, is_fresh, False, None)
+        if how := loop.blow_up():
+            warnings.warn(f"The fit blew up: {how}. {ADVICE}", ConvergenceWarning, stacklevel=2)
+        elif not ending.is_plateau:
             message = f"max_iter={self.max_iter} epochs ended before the training converged"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
@@ -41,13 +61,12 @@ class TrainedMLP(BaseMLP):
     def _partial_fit(self, X: Any, y: Any, sample_weight: Any, classes: Any) -> Self:
         if self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
-        self._train(X, y, sample_weight, not self.__sklearn_is_fitted__(), 1, classes)
+        self._train(X, y, sample_weight, not self.__sklearn_is_fitted__(), True, classes)
         return self
 
     def _train(
-        self, X: Any, y: Any, sample_weight: Any, is_fresh: bool, epochs: int, classes: Any
-    ) -> bool:
-        """Return whether the training converged."""
+        self, X: Any, y: Any, sample_weight: Any, is_fresh: bool, is_partial: bool, classes: Any
+    ) -> tuple[Loop, Ending]:
         hidden = self._check_parameters()
         policy = Adam() if self.optimizer is None else self.optimizer
         check_policy_argument(policy)
@@ -63,29 +82,22 @@ class TrainedMLP(BaseMLP):
             weights = _check_sample_weight(
                 on_host(sample_weight), targets, ensure_non_negative=True
             )
+        with np.errstate(divide="ignore"):
+            weights = self._class_weights(y, weights, is_partial)
         units = [X.shape[1], *hidden, targets.shape[1]]
-        library = library_of(X) or NUMPY
-        if is_fresh:
-            self._start(units, policy)
-        elif units[1:] != [coef.shape[1] for coef in self.coefs_]:
+        if not is_fresh and units[1:] != [coef.shape[1] for coef in self.coefs_]:
             raise ValueError(f"the layers would now have sizes {units}, so training cannot go on")
+        library = library_of(X) or NUMPY
+        layers = self._start(units, policy) if is_fresh else self._layers()
+        layers = {k: [self._beside(library, X, a) for a in each] for k, each in layers.items()}
         self.optimizer_.policy = own_copy(policy)
-        self.coefs_ = [self._beside(library, X, coef) for coef in self.coefs_]
-        self.intercepts_ = [self._beside(library, X, b) for b in self.intercepts_]
-        try:
-            with np.errstate(all="ignore"), library.on(library.device(X)):
-                return self._run_epochs(library, X, y, targets, weights, epochs)
-        except NonFiniteError as error:
-            if is_fresh:
-                del self.coefs_
-            raise ValueError(
-                f"The fit diverged in epoch {self.n_iter_ + 1}: {error} Scale the data, or give "
-                "the optimizer a lower lr or a clip_norm."
-            ) from error
+        with np.errstate(all="ignore"), library.on(library.device(X)):
+            loop = self._loop(library, layers, (X, y, targets, weights), is_fresh, is_partial)
+            return loop, self._run(loop)
 
-    def _start(self, units: list[int], policy: Policy) -> None:
+    def _start(self, units: list[int], policy: Policy) -> Tree:
         rng = check_random_state(self.random_state)
-        self.coefs_, self.intercepts_ = initial_layers(units, self.activation, rng).values()
+        layers = initial_layers(units, self.activation, rng)
         self._split_seed = rng.randint(2**31)
         self._shuffler = np.random.default_rng(rng.randint(2**31))
         self.optimizer_ = Optimizer(policy)
@@ -93,67 +105,75 @@ class TrainedMLP(BaseMLP):
         self.loss_curve_: list[float] = []
         self.validation_scores_: Any = None
         self.best_validation_score_: float | None = None
+        return layers
 
     @staticmethod
     def _beside(library: Library, X: Any, array: Array) -> Array:
-        """In the library, device and dtype of `X`, and writable."""
-        array = library.adopt(array, library.device(X))
-        return library.astype(array, dtype_name(X), copy=not library.is_writable(array))
+        """In the library, device and dtype of `X`."""
+        return library.astype(library.adopt(array, library.device(X)), dtype_name(X))
 
-    def _run_epochs(
-        self, library: Library, X: Any, y: Any, targets: Array, weights: Any, epochs: int
-    ) -> bool:
-        held_out: Any = None
+    def _loop(
+        self, library: Library, layers: Tree, data: Any, is_fresh: bool, is_partial: bool
+    ) -> Loop:
+        X, y, targets, weights = data
+        score = None
         if self.early_stopping:
             X, targets, weights, held_out = self._hold_out(X, y, targets, weights)
             self.validation_scores_ = self.validation_scores_ or []
-        network = self._network(library, self.coefs_, self.intercepts_)
-        params = {"coefs": self.coefs_, "intercepts": self.intercepts_}
-        data = X, self._beside(library, X, targets), weights
-        size = 200 if self.batch_size == "auto" else int(self.batch_size)
-        plateau, best, self.n_iter_ = Plateau(self.n_iter_no_change + 1, self.tol), None, 0
+            score = lambda layers: self._score(layers, *held_out)  # noqa: E731
+        monitor = EpochMonitor(self, X.shape[0], score)
+        monitor.to_beat = None if is_fresh else layers
 
-        while self.n_iter_ < epochs and not plateau.is_reached:
-            batches = minibatches(
-                *data, batch_size=size, epochs=1, shuffle=self.shuffle, rng=self._shuffler
-            )
-            self.loss_ = self._epoch(library, network, params, batches)
-            if not (math.isfinite(self.loss_) and is_finite(params)):
-                raise NonFiniteError("the loss or the weights are no longer finite.")
-            self.n_iter_, self.t_ = self.n_iter_ + 1, self.t_ + X.shape[0]
-            self.loss_curve_.append(self.loss_)
-            if self.verbose:
-                print(f"Iteration {self.n_iter_}, loss = {self.loss_:.8f}")
-            if held_out is None:
-                plateau.is_new_best(self.loss_)
-                continue
-            self.validation_scores_.append(score := self._score(*held_out))
-            if self.verbose:
-                print(f"Validation score: {score:f}")
-            if plateau.is_new_best(-score):
-                best, self.best_validation_score_ = copy_of(params), score
+        unit, alpha = self._unit_of_weight(weights, X.shape[0], is_partial), float(self.alpha)
+        weights = None if weights is None else self._beside(library, X, weights[:, None])
+        new_epoch = functools.partial(
+            minibatches, X, self._beside(library, X, targets), weights, epochs=1,
+            batch_size=200 if self.batch_size == "auto" else self.batch_size,
+            shuffle=self.shuffle, rng=self._shuffler,
+        )  # fmt: skip
+        accumulate = int(unwrapped(self.optimizer_.policy)[0].accumulate)
+        feed = EpochFeed(new_epoch, 1 if is_partial else int(self.max_iter), accumulate)
 
-        if best:
-            self.coefs_, self.intercepts_ = best["coefs"], best["intercepts"]
-        self.best_loss_ = None if self.early_stopping else min(self.loss_curve_)
-        return plateau.is_reached
+        # Our own function neither keeps nor changes the weights, so it needs no copy of them.
+        def loss_and_grads(layers: Tree, batch: Any) -> tuple[float, Tree]:
+            X, targets, weights, share = batch
+            network, total = self._network(library, layers), unit * targets.shape[0]
+            return network.loss_and_grads(X, targets, weights, total, share * alpha)
 
-    def _epoch(self, library: Library, network: Network, params: Any, batches: Any) -> float:
-        """Return the mean loss."""
-        loss_sum, weight_sum, alpha = 0.0, 0.0, float(self.alpha)
-        for X, targets, weights in batches:
-            total = float(targets.shape[0] if weights is None else weights.sum())
-            if not total:
-                continue
-            if weights is not None:
-                weights = self._beside(library, targets, weights[:, None])
-            loss, grads = network.loss_and_grads(X, targets, weights, total, alpha)
-            self.optimizer_.step(params, grads)
-            del grads  # so that its memory, still in the cache, serves the next batch
-            loss_sum, weight_sum = loss_sum + loss, weight_sum + total
-        if not weight_sum:
+        objective = Objective(loss_and_grads, Team(self.optimizer_))
+        solver = GradientSolver(self.optimizer_, objective, None)
+        loop = resumed_loop(solver, feed, Audience([monitor]), copy_of(layers))
+        loop.stops_when_converged = loop.looks_at_end = False
+        return loop
+
+    def _unit_of_weight(self, weights: Any, samples: int, is_partial: bool) -> float:
+        """The mean over all samples. That of each batch would even out their weights."""
+        mean = 1.0 if weights is None else float(weights.mean())
+        if not mean:
             raise ValueError("sample_weight is zero for every training sample")
-        return float(loss_sum) / weight_sum
+        if is_partial and self.t_ and (before := self._mean_weight):
+            mean = before + (mean - before) * samples / (self.t_ + samples)
+        self._mean_weight = mean
+        return mean
+
+    def _run(self, loop: Loop) -> Ending:
+        """A fit that diverges leaves the weights as they were."""
+        with Signals(takes_sigterm=False) as signals:
+            ending = loop.until_the_end(signals)
+        has_stepped = loop.progress.accepted >= 0 or ending.status is Status.INTERRUPTED
+        if ending.status is Status.DIVERGED or not has_stepped:
+            loop.progress.memories.clear()
+            cause = ending.event if has_stepped else "No gradient was finite"
+            raise ValueError(f"The fit diverged in epoch {self.n_iter_ + 1}. {cause}. {ADVICE}")
+        answer, is_best = loop.answer(), loop.audience.best() is not None
+        self.coefs_, self.intercepts_ = answer["coefs"], answer["intercepts"]
+        self.best_loss_ = None if self.early_stopping else min(self.loss_curve_, default=None)
+        # More training goes on from the best weights, but from the iterate behind an average.
+        loop.progress.memories.clear()
+        leave(loop, ending, loop.point.x if is_best else answer)
+        if signals.received or ending.status is Status.INTERRUPTED:
+            raise KeyboardInterrupt
+        return ending
 
     def _hold_out(self, X: Any, y: Any, targets: Array, weights: Any) -> tuple[Any, Any, Any, Any]:
         is_binary = self.out_activation_ == "logistic" and self.n_outputs_ == 1
@@ -169,6 +189,6 @@ class TrainedMLP(BaseMLP):
         held_out = take_X(out), take_y(out), take_weights(out)
         return take_X(kept), targets[kept], take_weights(kept), held_out
 
-    def _score(self, X: Any, y: Any, weights: Any) -> float:
+    def _score(self, layers: Tree, X: Any, y: Any, weights: Any) -> float:
         """Of data that is validated already."""
         raise NotImplementedError

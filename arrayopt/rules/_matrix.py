@@ -95,14 +95,16 @@ def orthogonalised(
     matrix: Array, steps: int, a: float, b: float, c: float, scaling: str | None
 ) -> Array:
     """Push the singular values of a matrix, none above 1, towards 1, and scale it by its shape."""
-    if matrix.ndim != 2:
+    if matrix.ndim < 2:
         raise ValueError(
-            "Muon steps only real matrices; give it those, and another rule the rest, as in "
+            "Muon steps only matrices and filters; give it those, and another rule the rest, as in "
             "AdamW(groups={'*/weight': Muon()})"
         )
-    rows, columns = matrix.shape
+    xp, shape = array_namespace(matrix), matrix.shape
+    rows, columns = shape[0], math.prod(shape[1:])
+    matrix = xp.reshape(matrix, (rows, columns))
     wide = matrix.T if rows > columns else matrix
-    identity = array_namespace(wide).eye(wide.shape[0], dtype=wide.dtype, device=device(wide))
+    identity = xp.eye(wide.shape[0], dtype=wide.dtype, device=device(wide))
     diagonal = a * identity
     for _ in range(steps):
         gram = wide @ wide.T
@@ -111,7 +113,7 @@ def orthogonalised(
         scale = 0.2 * math.sqrt(max(rows, columns))
     else:
         scale = math.sqrt(max(1, rows / max(1, columns)))
-    return scale * (wide.T if rows > columns else wide)
+    return xp.reshape(scale * (wide.T if rows > columns else wide), shape)
 
 
 @update_rule
@@ -130,15 +132,15 @@ def muon(
 
 @dataclass(kw_only=True)
 class Muon(Policy):
-    """Momentum made nearly orthogonal by Newton–Schulz steps. For matrices only.
+    """Momentum made nearly orthogonal by Newton–Schulz steps. For matrices and filters.
 
         m ⇐_μ g;  X = μm + (1 − μ)g, or m without `nesterov`;  X ← X/max(‖X‖, ε)
         `ns_steps` times, with A = XXᵀ:  X ← aX + (bA + cA²)X
         x ← x − lr·k·X
 
     (a, b, c) are `ns_coefficients`. k is √max(1, rows/columns), or 0.2·√max(rows, columns) for
-    "match_rms_adamw". Jordan et al. 2024; torch's steps, in the precision of the state where torch
-    uses bfloat16.
+    "match_rms_adamw". An array with more axes is a matrix with a row for each entry of its first.
+    Jordan et al. 2024; torch's steps, in the precision of the state where torch uses bfloat16.
 
     >>> x = np.zeros((1, 2))
     >>> ao.Optimizer(ao.Muon(lr=1)).step(x, [[3.0, -4.0]]).round(4).tolist()

@@ -139,6 +139,8 @@ class _Kernel:
                     value = f"%number{position}"
                 case Stream(Place.VECTOR):
                     value = f"%vector{step.streams.index(op)}"
+                case Stream(gives_rounding=True):
+                    lines += self.storage[op].load_rounding(value, at[op], mask)
                 case Stream():
                     lines += self.storage[op].load(value, at[op], mask)
                 case Operation():

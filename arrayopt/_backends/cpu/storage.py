@@ -33,6 +33,18 @@ class Storage:
             line = f"{raw} = call {stored} @llvm.masked.load.{self._suffix}({what})"
         return [line] if raw == name else [line, *self._widen(name, raw)]
 
+    def load_rounding(self, name: str, pointer: str, mask: str | None) -> list[str]:
+        stored, computed, masks = self._stored, self._computed, self._mask_type
+        one, minus_one = map(self._vectors.constant, (1, -1))
+        return [
+            *self.load(f"{name}.near", pointer, mask),
+            f"{name}.back = fpext {computed} {name}.near to {stored}",
+            f"{name}.fell = fcmp ogt {stored} {name}.near.raw, {name}.back",
+            f"{name}.rose = fcmp olt {stored} {name}.near.raw, {name}.back",
+            f"{name}.up = select {masks} {name}.fell, {computed} {one}, {computed} zeroinitializer",
+            f"{name} = select {masks} {name}.rose, {computed} {minus_one}, {computed} {name}.up",
+        ]
+
     def store(self, value: str, pointer: str, mask: str | None) -> list[str]:
         lines = []
         if self._stored != self._computed:

@@ -219,6 +219,9 @@ def _element(step: Pass, scalar: str) -> list[str]:
                 value = f"n{position}"
             case Stream(Place.VECTOR):
                 value = f"own{step.streams.index(op)}"
+            case Stream(gives_rounding=True):
+                exact = f"v{step.streams.index(op)}.lane[j]"
+                value = f"({exact} > (float){exact}) - ({exact} < (float){exact})"
             case Stream():
                 value = f"v{step.streams.index(op)}.lane[j]"
                 value = f"widen({value})" if op.dtype in _CONVERSIONS else value

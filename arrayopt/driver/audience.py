@@ -1,0 +1,86 @@
+"""Calling a run's callbacks, with an outcome that does not depend on their order."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._arrays.dtypes import dtype_name
+from .._arrays.libraries import library_of
+from .._arrays.types import Tree
+from .callbacks import EarlyStopping, Monitor, ProgressBar, TimeLimit
+from .endings import Ending
+from .objective import Point
+from .result import Status
+from .run import Run, show
+
+Callback = Callable[[Run], Any]
+
+
+class Audience:
+    """The monitors come first, and every callback is called even if an earlier one has said stop."""
+
+    def __init__(self, callbacks: list[Callback]) -> None:
+        self.monitors = [each for each in callbacks if isinstance(each, Monitor)]
+        self.others = [each for each in callbacks if not isinstance(each, Monitor)]
+        self.unsettled: list[Callback] = []
+        """Those of the others that have said stop at this step, or have not been heard."""
+        self._runs_user_code = any(type(c) not in (TimeLimit, ProgressBar) for c in self.others)
+
+    def tell(self, event: str, run: Run, point: Point) -> None:
+        for callback in (*self.monitors, *self.others):
+            if hasattr(callback, event):
+                point.detach()
+                show(run, point)
+                getattr(callback, event)(run)
+
+    def ask(self, run: Run, point: Point) -> Ending | None:
+        """Call the monitors and the unsettled callbacks, and return the ending that any asks for."""
+        ending, asked, self.unsettled = None, self.unsettled, self.unsettled.copy()
+        for monitor in self.monitors:
+            show(run, point)
+            if _says_stop(monitor, run):
+                ending = ending or _stopped(monitor, run)
+        if asked and self._runs_user_code:
+            point.detach()
+        for callback in asked:
+            show(run, point)
+            if _says_stop(callback, run):
+                ending = ending or _stopped(callback, run)
+            else:
+                self.unsettled.remove(callback)
+        return ending
+
+    def best(self) -> Tree:
+        """The best x of an `EarlyStopping`, if there is one. A validation counts before a loss."""
+        stops = [each for each in self.monitors if isinstance(each, EarlyStopping)]
+        ranked = sorted(stops, key=lambda each: each.validation is not None)
+        return next((each.best for each in reversed(ranked) if each.best is not None), None)
+
+
+def name_of(callback: Callback) -> str:
+    return getattr(callback, "__name__", type(callback).__name__)
+
+
+def _says_stop(callback: Callback, run: Run) -> bool:
+    """Only a boolean does, of any library. A callback may return something else by chance."""
+    try:
+        answer = callback(run)
+    except StopIteration:
+        return True
+    if answer is None or answer is False or answer is True:
+        return answer is True
+    is_array = isinstance(answer, np.generic) or library_of(answer)
+    return bool(
+        is_array and dtype_name(answer) == "bool" and math.prod(answer.shape) == 1 and answer
+    )
+
+
+def _stopped(callback: Callback, run: Run) -> Ending:
+    event = f"Stopped by {name_of(callback)} at step {run.step}"
+    if isinstance(callback, TimeLimit):
+        return Ending(Status.STOPPED, f"{event}, as the time ran out", "Resume it, or allow more.")
+    if isinstance(callback, EarlyStopping):
+        return Ending(Status.STOPPED, f"{event}, on a plateau", is_plateau=True)
+    return Ending(Status.STOPPED, event)

@@ -1,0 +1,96 @@
+"""The record of a run's steps, and what it shows of where the run is heading."""
+
+import math
+import statistics
+from array import array
+from typing import Any
+
+import numpy as np
+
+EARLY_STEPS, RECENT_STEPS = 100, 10
+VAST = 1000
+"""A growth that noise does not explain."""
+
+
+class History:
+    """For each step after `origin`, its loss and the optimizer's `stats`."""
+
+    def __init__(self, origin: int, columns: dict[str, Any] | None = None) -> None:
+        given = columns or dict.fromkeys(("loss", "grad_norm", "lr"), ())
+        self._columns = {name: array("d", values) for name, values in given.items()}
+        self.origin, self.losses = origin, self._columns["loss"]
+        self.stats: list[dict[str, float]] = []
+        """Of the latest steps. Sorting many into columns at once is quicker."""
+
+    def sort(self) -> None:
+        columns, stats = self._columns, self.stats
+        for name in dict.fromkeys([*stats[0], *stats[-1]]) if stats else ():
+            if name not in columns:
+                columns[name] = array("d", [math.nan]) * len(columns["lr"])
+        for name in columns.keys() - {"loss"}:
+            columns[name].fromlist([each.get(name, math.nan) for each in stats])
+        stats.clear()
+
+    def arrays(self) -> dict[str, np.ndarray[Any, Any]]:
+        self.sort()
+        return {name: np.array(values) for name, values in self._columns.items()}
+
+    def trend(self, summary: dict[str, Any]) -> "Trend":
+        """Bring up to date a summary that may also cover the steps of earlier calls."""
+        self.sort()
+        first = max(0, summary.get("step", 0) - self.origin)
+        for name in ("loss", "grad_norm"):
+            early, recent = summary.get(name, ([], []))
+            new = self._columns[name][first:]
+            early = early + new[: EARLY_STEPS - len(early)].tolist()
+            summary[name] = early, (recent + new[-RECENT_STEPS:].tolist())[-RECENT_STEPS:]
+        summary["peak"] = float(np.max(new, initial=summary.get("peak", 0.0)))
+        summary["step"] = self.origin + len(self.losses)
+        return Trend(summary)
+
+
+class Trend:
+    def __init__(self, summary: dict[str, Any]) -> None:
+        self._losses, self._norms = summary["loss"], summary["grad_norm"]
+        self.peak: float = summary["peak"]
+        """The largest norm of a gradient, or NaN if the steps did not compute them."""
+        self.first_loss: float = next(iter(self._losses[0]), math.nan)
+        self.is_empty = not self._losses[0]
+
+    def is_steady(self, tolerance: float) -> bool:
+        """Whether the gradient's norm has settled, as it does at any solution, constrained or not."""
+        recent = self._norms[1]
+        return not max(recent) - min(recent) > tolerance * self.peak
+
+    def blow_up(self, sign: int, loss: float | None, trusted: int, factor: float) -> str | None:
+        """Say how, if the run is far worse than it began. `loss` is the present one.
+
+        The recent losses must exceed the early ones by `factor` times their size and spread, or by
+        their spread while the gradient has grown vastly, which no offset of the loss can hide. It
+        takes `trusted` steps to show what is ordinary. On less evidence, the factor is vast too.
+        """
+        count = max(1, min(trusted, len(self._losses[0]) // 2))
+        factor = factor if count >= min(trusted, EARLY_STEPS // 2) else VAST
+        first, last = _ends(self._norms, count, 1)
+        growth = statistics.median(last) / max(first) if last and any(first) else 0.0
+        first, last = _ends(self._losses, count, sign)
+        present = [] if loss is None or math.isnan(loss) else [sign * loss]
+        if not (first and last + present):
+            return f"the gradient has grown {growth:.2g} times" if growth > VAST else None
+        worst, spread = max(first), max(first) - min(first)
+        for now, times in (
+            (statistics.median(last + present), factor),
+            *((n, VAST) for n in present),
+        ):
+            has_grown = growth > VAST and now - worst > spread
+            if has_grown or now - worst > times * (abs(worst) + spread) > 0:
+                return f"the loss has gone from {sign * first[0]:.3g} to {sign * now:.3g}"
+        return None
+
+
+def _ends(column: Any, count: int, sign: int) -> tuple[list[float], list[float]]:
+    """The first `count` values, and the recent ones that are not among them."""
+    early, recent = column
+    ends = early[:count], recent[max(0, len(recent) - len(early) + count) :]
+    first, last = ([sign * value for value in end if not math.isnan(value)] for end in ends)
+    return first, last

@@ -1,0 +1,103 @@
+"""Trees of parameters as the loop needs them: checked, copied, compared and restored."""
+
+import copy
+import numbers
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+
+from .._arrays.compaction import checked_dense
+from .._arrays.dtypes import dtype_name, itemsize
+from .._arrays.leaves import Model
+from .._arrays.libraries import NUMPY, library_of, to_numpy
+from .._arrays.overlap import NOWHERE, Overlaps, footprint
+from .._arrays.types import Array, Tree
+
+
+def starting_point(x0: Tree) -> Tree:
+    """A checked copy, in which a list of numbers or an integer array is an array of floats."""
+    model = Model(optree.tree_map(_as_floats, x0, is_leaf=_is_vector))
+    if len(model.paths) > 1:
+        _refuse_tied(model.paths, optree.tree_leaves(x0, is_leaf=_is_vector))
+    return model.structure.unflatten(map(_copy, model.arrays))
+
+
+def _is_vector(node: Any) -> bool:
+    is_plain = type(node) in (list, tuple) and len(node) > 0
+    return is_plain and all(isinstance(entry, numbers.Number) for entry in node)
+
+
+def _as_floats(leaf: Any) -> Any:
+    if isinstance(leaf, list | tuple | int | np.integer) or hasattr(leaf, "iloc"):
+        leaf = np.asarray(leaf)
+    library = library_of(leaf)
+    if library and dtype_name(leaf).startswith(("int", "uint")):
+        return library.xp.astype(leaf, library.widest_float(library.device(leaf)))
+    return leaf
+
+
+def _refuse_tied(paths: list[str], leaves: list[Any]) -> None:
+    """Copying would untie arrays that share memory. A constant that is broadcast is not tied."""
+    places, addresses = [NOWHERE] * len(leaves), np.zeros(len(leaves), np.int64)
+    for i, x in enumerate(leaves):
+        if (library := library_of(x)) and library.has_memory(x) and 0 not in x.shape:
+            place = footprint(tuple(x.shape), library.strides(x), itemsize(dtype_name(x)))
+            if not place.may_repeat:
+                places[i], addresses[i] = place, library.address(x)
+    Overlaps(paths, places, addresses).approve()
+
+
+def _copy(leaf: Any) -> Any:
+    if library := library_of(leaf):
+        return library.astype(library.plain(leaf), dtype_name(leaf), copy=True)
+    return copy.deepcopy(leaf)
+
+
+def copy_of(tree: Tree) -> Tree:
+    """Of parameters or gradients, with the same dtypes and memory orders."""
+    return _copy_array(tree) if type(tree) is np.ndarray else optree.tree_map(_copy, tree)
+
+
+_copy_array = np.ndarray.__copy__
+
+
+def copier(x: Tree) -> Callable[[Tree], Tree]:
+    """A quicker `copy_of`, for trees like `x`."""
+    leaves, structure = optree.tree_flatten(x)
+    each = _copy_array if type(leaves[0]) is np.ndarray else _copy
+    if structure.is_leaf():
+        return each
+    return lambda tree: structure.unflatten(map(each, structure.flatten_up_to(tree)))
+
+
+def restored(saved: Tree, like: Tree) -> Tree:
+    """New arrays with the values of `saved`, and the containers, library and devices of `like`."""
+    source, model = Model(saved), Model(like)
+    arrays, library = dict(zip(source.paths, source.arrays, strict=True)), model.library
+    return model.structure.unflatten(
+        library.astype(library.adopt(arrays[leaf.path], leaf.device), leaf.dtype, copy=True)
+        for leaf in model.leaves
+    )
+
+
+def is_finite(tree: Tree) -> bool:
+    return all((library_of(x) or NUMPY).is_finite(x) for x in optree.tree_leaves(tree))
+
+
+def dense_gradients(x: Tree, grads: Tree) -> list[Array]:
+    """Those that are not None, checked."""
+    model = Model(x)
+    pairs = zip(model.leaves, model.gradients(grads), strict=True)
+    return [checked_dense(model.library, leaf, g) for leaf, g in pairs if g is not None]
+
+
+def checksum(x: Tree) -> int:
+    """Of the paths and the values, which are the same whatever holds them."""
+    model, total = Model(x), 0
+    for leaf, array in sorted(zip(model.leaves, model.arrays, strict=True), key=lambda p: p[0][0]):
+        values = to_numpy(array).astype("float32" if leaf.dtype == "bfloat16" else leaf.dtype)
+        total = zlib.crc32(values.ravel().data, zlib.crc32(repr(leaf[:2]).encode(), total))
+    return total

@@ -1,0 +1,99 @@
+"""Picking a run up where an earlier call left it, and leaving it for the next."""
+
+import math
+
+from .._arrays.types import Tree
+from .._policy.settings import settings_of
+from .audience import Audience
+from .endings import Ending
+from .feeds import Feed, Signature
+from .history import History
+from .loop import Loop
+from .points import checksum, copy_of, restored
+from .progress import Progress
+from .result import Status
+from .solver import Solver
+
+
+def resumed_loop(solver: Solver, feed: Feed, audience: Audience, x: Tree) -> Loop:
+    """A loop from `x`, which goes on with whatever of its optimizer's run is still the same."""
+    optimizer, team = solver.optimizer, solver.objective.team
+    progress, signature = Progress.of(optimizer), feed.signature()
+    is_moved = team.any(bool(progress.checksums) and checksum(x) not in progress.checksums)
+    if progress.last is not None and not is_moved:
+        x = restored(progress.last, x)
+    is_new_x = is_moved or not (optimizer.t or progress.position)
+    progress.checksums, progress.last = [], None
+
+    is_same_data = not team.any(progress.is_over or bool(differences(progress.batches, signature)))
+    if is_moved or not is_same_data:
+        progress.forget_the_problem()
+    if not (is_same_data and feed.has_batches and feed.is_repeatable):
+        progress.begin_batches(optimizer.t if feed.per_epoch else 0)
+    elif is_moved and feed.has_ended(progress.position):
+        progress.begin_batches(optimizer.t)
+    progress.batches, progress.is_over = signature, False
+
+    history = History(optimizer.t)
+    solver.init(x, is_new_x, progress, history)
+    is_finished = feed.has_ended(progress.position)
+    if has_another_function(solver, feed, progress, is_finished or bool(progress.memories)):
+        progress.forget_the_problem()
+        if is_finished:
+            progress.begin_batches(optimizer.t)
+            solver.point.batch = None
+    return Loop(solver, feed, audience, progress, history)
+
+
+def differences(saved: Signature | None, given: Signature | None) -> list[str]:
+    """The entries in which two feeds differ."""
+    if saved is None or given is None or bool(saved) != bool(given):
+        return [] if saved == given else ["kind"]
+    return [name for name in saved if saved[name] != given[name]]
+
+
+def has_another_function(
+    solver: Solver, feed: Feed, progress: Progress, is_noise_same: bool
+) -> bool:
+    """Repeat the last call's last evaluation, which the loop would begin with in any case.
+
+    With `is_noise_same`, a loss that differs is asked for again, to see if it is merely noisy.
+    """
+    point, objective, team = solver.point, solver.objective, solver.objective.team
+    if not team.all(progress.check is not None) or not progress.check:
+        return False
+    (position, expected), progress.check = progress.check, None
+    solver.evaluate(batch := feed.at(position))
+    found, first = point.own_loss, History(0).trend(dict(progress.trend)).first_loss
+    # Another machine rounds otherwise, which near a loss of 0 is not relative to the loss.
+    slack = 1e-9 * abs(first - expected) if math.isfinite(first) else 0.0
+    is_other = not team.all(
+        found is None or math.isclose(found, expected, rel_tol=1e-5, abs_tol=slack)
+    )
+    if is_other and is_noise_same and objective.count < objective.maxfev:
+        solver.evaluate(batch)
+        is_other, point.batch = team.all(point.own_loss == found), None
+    coming = progress.accepted if feed.has_ended(progress.position) else progress.position
+    if feed.has_batches and position != coming:
+        point.batch = None
+    return is_other
+
+
+def note_the_function(loop: Loop) -> None:
+    point, loop.progress.check = loop.point, None
+    if point.batch and loop.feed.is_repeatable and math.isfinite(point.loss or 0):
+        loop.progress.check = point.batch.position, point.own_loss or 0.0
+    loop.history.trend(loop.progress.trend)
+
+
+def leave(loop: Loop, ending: Ending, answer: Tree) -> None:
+    """Note what lets a call from `answer`, or from the last iterate, go on with this run."""
+    progress, last = loop.progress, loop.point.x
+    note_the_function(loop)
+    is_used_up = ending.status is Status.DONE or ending.is_plateau
+    progress.is_over = is_used_up and not loop.feed.is_repeatable
+    if answer is not last:
+        progress.last, progress.checksums = copy_of(last), [checksum(answer), checksum(last)]
+    elif progress.memories or settings_of(loop.optimizer.policy).is_constrained:
+        progress.checksums = [checksum(last)]
+    progress.attach(loop.optimizer)  # a callback may have reset it

@@ -1,0 +1,128 @@
+"""What the loop asks of a solver, and the solver that steps an `Optimizer` on gradients."""
+
+import math
+from typing import Protocol
+
+from .._arrays.leaves import is_writable
+from .._arrays.types import Tree
+from .._optimizer import Optimizer
+from .._policy.settings import settings_of
+from .convergence import TO_ACCEPT, TO_STOP, Distance
+from .feeds import NO_BATCH, Batch
+from .history import History
+from .objective import Objective, Point
+from .progress import Progress
+
+
+class Solver(Protocol):
+    """It knows how to move and when it has arrived. Budgets, callbacks and files are the loop's."""
+
+    optimizer: Optimizer
+    """It holds the solver's whole state, and counts its steps."""
+    objective: Objective
+    point: Point
+    """The iterate."""
+    gtol: float | None
+
+    def init(self, x: Tree, is_new: bool, progress: Progress, history: History) -> None:
+        """Set `point`. An x that is not from an earlier step may be outside the constraints."""
+
+    def evaluate(self, batch: Batch) -> None:
+        """Fill in `point`. A line search will have done so already."""
+
+    def step(self) -> None:
+        """Go on from an evaluated point. This may be a part of a step, or be skipped."""
+
+    def flush(self) -> None:
+        """Complete a step of which there are only parts."""
+
+    def answer(self) -> Tree:
+        """The point to use, which may be `point.x` itself."""
+
+    def terminate(self, step: int) -> str | None:
+        """Between steps, say why to stop, if the run has converged."""
+
+    def judge(self, point: Point) -> str | None:
+        """At the end, say how, if the run has converged at this evaluated point."""
+
+
+class GradientSolver:
+    def __init__(self, optimizer: Optimizer, objective: Objective, gtol: float | None) -> None:
+        self.optimizer, self.objective, self.gtol = optimizer, objective, gtol
+
+    def init(self, x: Tree, is_new: bool, progress: Progress, history: History) -> None:
+        optimizer, self._progress, self._history = self.optimizer, progress, history
+        self.point = Point(optimizer.feasible(x) if is_new else x)
+        self._advance = optimizer.step if is_writable(x) else optimizer.update
+
+    def evaluate(self, batch: Batch) -> None:
+        self.objective.evaluate(self.point, batch)
+
+    def step(self) -> None:
+        point = self.point
+        point.x = self._advance(point.x, point.grads, weight=(point.batch or NO_BATCH).weight)
+
+    def flush(self) -> None:
+        self.point.x = self.optimizer.flush(self.point.x)
+
+    def answer(self) -> Tree:
+        return self.optimizer.averaged(self.point.x) if averages(self.optimizer) else self.point.x
+
+    def terminate(self, step: int) -> str | None:
+        # What takes evaluations is tried at gaps of about a tenth of the steps so far.
+        is_due = step and not step % (1 << max(3, step.bit_length() - 4))
+        if self.gtol is not None and not averages(self.optimizer):
+            return self._test(self.point, TO_STOP)
+        if not is_due:
+            return None
+        if self.gtol is None and not self._history.trend(self._progress.trend).is_steady(1e-6):
+            return None
+        self.point.detach()
+        if (answer := self.answer()) is self.point.x:
+            return self._test(self.point, TO_STOP, spares=2)
+        if self.objective.count + 3 > self.objective.maxfev:
+            return None
+        return self._test(self.objective.at(answer, self.point.batch or NO_BATCH), TO_STOP, 2)
+
+    def judge(self, point: Point) -> str | None:
+        point.detach()
+        return self._test(point, TO_ACCEPT)
+
+    def _test(self, point: Point, tolerance: float, spares: int = 0) -> str | None:
+        """It leaves `spares` of the evaluations that `maxfev` allows."""
+        optimizer, objective, team = self.optimizer, self.objective, self.objective.team
+        if self.gtol is not None:
+            is_met = optimizer.is_stationary(point.x, self._mean(point), self.gtol)
+            if (team.all(is_met) if team.is_parallel else is_met) and objective.has_gradient(point):
+                return "the projected gradient is within gtol"
+            return None
+        if not objective.has_gradient(point):
+            return None
+
+        def gradient_at(x: Tree) -> Tree:
+            if objective.count + spares >= objective.maxfev:
+                return None
+            probe = objective.probe(optimizer.feasible(x))
+            return optimizer.projected_gradient(probe.x, self._mean(probe))
+
+        trend = self._history.trend(self._progress.trend)
+        distance = Distance(point.x, self._progress.start, tolerance, team).estimate(
+            optimizer.projected_gradient(point.x, self._mean(point)),
+            trend.peak,
+            None if trend.is_empty else gradient_at,
+        )
+        if not math.isfinite(distance):
+            return None
+        if not distance:
+            return "the projected gradient is zero"
+        return f"x is about {distance:.0e} of its size from a stationary point"
+
+    def _mean(self, point: Point) -> Tree:
+        if not self.objective.team.is_parallel:
+            return point.grads
+        weight = (point.batch or NO_BATCH).weight
+        return self.optimizer.mean_gradient(point.x, point.grads, weight=weight)
+
+
+def averages(optimizer: Optimizer) -> bool:
+    return settings_of(optimizer.policy).averages

@@ -1,0 +1,130 @@
+"""Judging a run that has ended, and making its `Result`."""
+
+import math
+
+from .._arrays.types import Tree
+from . import endings
+from .audience import name_of
+from .endings import Ending
+from .loop import Loop
+from .objective import Point
+from .points import copy_of
+from .result import Result, Status
+from .resuming import leave
+from .signals import Signals
+
+
+def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
+    optimizer, run = loop.optimizer, loop.run
+    point, success = Point(loop.answer()), False
+    try:
+        if not signals.insists:  # after a second Ctrl-C the user does not want to wait for the loss
+            point = _evaluated(loop, point.x)
+        if ending.status not in (Status.DIVERGED, Status.INTERRUPTED):
+            ending, success = _judged(loop, ending, point)
+    except KeyboardInterrupt:
+        ending = endings.interrupted(run.step, "Ctrl-C")
+    leave(loop, ending, point.x)
+
+    skipped = f" It skipped {optimizer.skipped} gradients." if optimizer.skipped else ""
+    run.status, run.message = ending.status, ending.message + skipped
+    loop.audience.tell("finish", run, point)
+    if point.batch:
+        point.grads = optimizer.mean_gradient(point.x, point.grads, weight=point.batch.weight)
+    return Result(
+        x=point.x,
+        fun=point.loss if point.batch else math.nan,
+        jac=copy_of(point.grads),
+        nit=len(loop.history.losses),
+        nfev=loop.objective.count,
+        success=success,
+        status=ending.status,
+        message=run.message,
+        history=loop.history.arrays(),
+        optimizer=optimizer,
+        last=loop.point.x,
+    )
+
+
+def _evaluated(loop: Loop, x: Tree) -> Point:
+    """On the coming batch if the loop has looked at it, but never on one that would be skipped."""
+    point, objective = loop.point, loop.objective
+    point.detach()
+    batch = point.batch
+    if batch and loop.skips and loop.accepted and not _is_finite(loop, point):
+        batch = None
+    if batch and x is point.x:
+        return point
+    if not (
+        batch := batch or loop.accepted or (None if loop.feed.has_batches else loop.feed.at(0))
+    ):
+        return Point(x)
+    (new := objective.at(x, batch)).detach()
+    return new
+
+
+def _is_finite(loop: Loop, point: Point) -> bool:
+    return math.isfinite(point.loss or 0) and loop.objective.has_finite_gradient(point)
+
+
+def _judged(loop: Loop, ending: Ending, point: Point) -> tuple[Ending, bool]:
+    if failure := _failure(loop, ending, point):
+        return failure, False
+    if ending.has_converged:
+        return ending, True
+    has_gtol = loop.solver.gtol is not None
+    if (has_gtol or not loop.feed.has_batches) and (how := _convergence(loop, point)):
+        if ending.status is Status.STOPPED:
+            return ending._replace(advice=f"It has converged: {how}."), True
+        return endings.converged(how), True
+    if how := loop.blow_up():
+        return endings.diverged(loop.run.step, how), False
+
+    is_finished, is_stopped = ending.status is Status.DONE, ending.status is Status.STOPPED
+    if loop.feed.has_batches and not has_gtol:
+        if ending.status is Status.NOT_CONVERGED:
+            event, advice = (
+                f"{ending.event}, before the batches ended",
+                f"{ending.advice}, or resume.",
+            )
+            return ending._replace(event=event, advice=advice), False
+        return ending, is_finished or ending.is_plateau
+    unmet = "has not met gtol" if has_gtol else "has not converged"
+    if is_stopped:
+        more = "Try more patience or another lr." if ending.is_plateau else ending.advice
+        return ending._replace(advice=f"It {unmet}. {more}"), False
+    advice = f"{ending.advice or 'Give it more batches'}, or try another lr or policy"
+    advice += "." if has_gtol else ". For a noisy or kinked function, pass gtol or batches."
+    return Ending(Status.NOT_CONVERGED, f"{ending.event}, and {unmet}", advice), False
+
+
+def _failure(loop: Loop, ending: Ending, point: Point) -> Ending | None:
+    """What is no success, however the run ended."""
+    progress, step = loop.progress, loop.run.step
+    if progress.position and progress.accepted < 0:
+        cause = f"Took no step, as all {progress.skips} gradients were not finite"
+        return Ending(Status.DIVERGED, cause, "Check the data, and the function at x0.")
+    if point.batch and not _is_finite(loop, point):
+        return endings.diverged(step, "the loss or the gradient at x is not finite")
+    for monitor in loop.audience.monitors:
+        if monitor.has_seen_only_nan:
+            what = "validation" if monitor.validation else "loss"
+            cause = f"The {what} of {name_of(monitor)} was NaN or infinite at every check"
+            return Ending(Status.DIVERGED, cause, "Check that function and its data.")
+    if not (progress.has_had_gradient or not point.batch or loop.objective.has_gradient(point)):
+        advice = "Return an array for each leaf that should move."
+        return Ending(Status.NOT_CONVERGED, "Every gradient was None, so nothing moved", advice)
+    if loop.feed.has_batches and not step:
+        return Ending(
+            Status.NOT_CONVERGED, f"{ending.event}, so it has not begun", "Allow it more."
+        )
+    return None
+
+
+def _convergence(loop: Loop, point: Point) -> str | None:
+    """At the answer or, if that is an earlier check, where the run ended."""
+    how = loop.solver.judge(point) if point.batch else None
+    if how or loop.audience.best() is None:
+        return how
+    latest = _evaluated(loop, loop.solver.answer())
+    return loop.solver.judge(latest) if latest.batch else None
