@@ -97,7 +97,7 @@ class Optimizer:
         """
         if not self.held:
             return params
-        absent = optree.tree_map(lambda _: None, params)
+        absent = optree.tree_map(lambda _: None, cast(Tree, params))
         mode = STEP if is_writable(params) else UPDATE
         return cast(Params, self._advance(params, absent, mode, lr, FLUSH))
 

@@ -124,6 +124,10 @@ class Backend(ABC):
         with self.library.on(self.library.device(target)):
             target[...] = source
 
+    def mirror(self, like: list[Array]) -> Callable[[list[Array]], list[Array]] | None:
+        """A quicker way than the library's own, if there is one, to copy such arrays many times."""
+        return None
+
     def duplicate(self, array: Array, like: Leaf) -> Array:
         """A copy that a pass can use."""
         self.copy(new := self.empty(like), array)

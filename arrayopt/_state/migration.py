@@ -18,7 +18,8 @@ def migrated(saved: Mapping[str, Any], accumulate: int) -> Mapping[str, Any]:
             "position": max(0, run["t"] * accumulate + held + run["skipped"] - began),
             "first_step": began // accumulate,
         }
-    run = {"may_overflow": False} | {key: run[key] for key in run.keys() - {"batches"}}
+    run = {key: run[key] for key in run.keys() - {"batches"}}
+    run.setdefault("may_overflow", False)
     # With no unit, the gradients that it holds will weigh as much as the next one.
     run |= {"held": [held, 0.0, float(held)], "lr_factor": 1.0, "lr_floor": 0.0, "extra": extra}
     run["leaves"] = {k: leaf | {"rested": 0, "decay": None} for k, leaf in run["leaves"].items()}

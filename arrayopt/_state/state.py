@@ -111,14 +111,14 @@ class State:
     @property
     def stats(self) -> dict[str, float]:
         """The last step's `lr`, its `grad_norm` if computed, and what a self-tuning rule chose."""
-        if isinstance(self.report, dict):
-            return self.report.copy()
-        settings, numbers, norm = self.report
+        if not isinstance(report := self.report, tuple):
+            return report.copy()
+        settings, numbers, norm = report
         stats = {"lr": numbers[0][0]} if norm is None else {"lr": numbers[0][0], "grad_norm": norm}
         for tuner, prefix, names, pick in settings.tuners:
             if values := self.values.get(tuner):
                 own = pick(dict(zip(names, values)))  # noqa: B905  # a keyword doubles its time
-                stats |= {prefix + key: value for key, value in own.items()} if prefix else own
+                stats |= _prefixed(prefix, own) if prefix else own
         return stats
 
     def averaged(self, params: Tree) -> Tree:
@@ -209,6 +209,10 @@ class State:
         self.cohort_of = list(range(len(self.cohorts)))
 
 
+def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    return {prefix + name: value for name, value in values.items()}
+
+
 def _key_as_text(key: Key) -> str:
     return key if isinstance(key, str) else f"leaf {key}"
 
@@ -221,7 +225,7 @@ def _on_host(array: Array, copy: bool) -> Array:
     return np.array(to_numpy(array), copy=copy or None)
 
 
-def _copied(extra: dict[str, Any], copy: bool) -> Any:
+def _copied(extra: Tree, copy: bool) -> Any:
     def copied(leaf: object) -> object:
         return _on_host(leaf, True) if library_of(leaf) else deepcopy(leaf)
 

@@ -81,8 +81,8 @@ def _carry_counts(settings: Settings, call: CheckedCall, state: State, new: Stat
             values = typed_values(stored := state.values.get(tuner, stored), group.rule)
             count = stored[-1] if stored and len(stored) > len(values) else cohort.steps
             new.values[tuner] = *values, count
-        averaged = (cohort.averaged or 0, cohort.rested) if group.averages else (None, 0)
+        averaged, rested = (cohort.averaged or 0, cohort.rested) if group.averages else (None, 0)
         new.cohorts.append(
-            Cohort(cohort.steps, *averaged, tuner or numbers[case], cohort.moves, case[1])
+            Cohort(cohort.steps, averaged, rested, tuner or numbers[case], cohort.moves, case[1])
         )
     new.cohort_of = list(map(numbers.__getitem__, cases))

@@ -171,7 +171,8 @@ class Options:
 
     def free_part(self, x: Traced, g: Traced) -> Traced:
         """Of a gradient, what neither a zero `lr_scale` nor a bound keeps x from following."""
-        g = self.xp.where(self.scaled(self._spread(1)) == 0, 0.0, g)
+        if (scale := self.scaled(ones := self._spread(1))) is not ones:
+            g = self.xp.where(scale == 0, 0.0, g)
         low, high = self.bounds
         g = g if low is None else self.xp.where((x <= low) & (g > 0), 0.0, g)
         return g if high is None else self.xp.where((x >= high) & (g < 0), 0.0, g)

@@ -19,9 +19,11 @@ Callback = Callable[[Run], Any]
 
 
 class Audience:
-    """The monitors come first, and every callback is called even if an earlier one has said stop."""
+    """The monitors come first, and each callback is called even if another has said stop."""
 
     def __init__(self, callbacks: list[Callback]) -> None:
+        self.callbacks = callbacks
+        self.stops = [each for each in callbacks if isinstance(each, EarlyStopping)]
         self.monitors = [each for each in callbacks if isinstance(each, Monitor)]
         self.others = [each for each in callbacks if not isinstance(each, Monitor)]
         self.unsettled: list[Callback] = []
@@ -36,7 +38,7 @@ class Audience:
                 getattr(callback, event)(run)
 
     def ask(self, run: Run, point: Point) -> Ending | None:
-        """Call the monitors and the unsettled callbacks, and return the ending that any asks for."""
+        """Call the monitors and the unsettled callbacks. Return the ending that any asks for."""
         ending, asked, self.unsettled = None, self.unsettled, self.unsettled.copy()
         for monitor in self.monitors:
             show(run, point)
@@ -54,8 +56,7 @@ class Audience:
 
     def best(self) -> Tree:
         """The best x of an `EarlyStopping`, if there is one. A validation counts before a loss."""
-        stops = [each for each in self.monitors if isinstance(each, EarlyStopping)]
-        ranked = sorted(stops, key=lambda each: each.validation is not None)
+        ranked = sorted(self.stops, key=lambda each: each.validation is not None)
         return next((each.best for each in reversed(ranked) if each.best is not None), None)
 
 

@@ -26,7 +26,9 @@ def row_taker(data: Any) -> Callable[[Rows], Any]:
         return functools.partial(library.take_rows, data)
     if hasattr(data, "tocsr"):
         return data.tocsr().__getitem__  # type: ignore[no-any-return]
-    return np.asanyarray(data).__getitem__  # type: ignore[no-any-return]
+    if type(data := np.asanyarray(data)) is np.ndarray and data.flags.c_contiguous:
+        return functools.partial(data.take, axis=0)  # quicker, but it would copy any other whole
+    return data.__getitem__  # type: ignore[no-any-return]
 
 
 def _length(data: Any, position: int) -> int:

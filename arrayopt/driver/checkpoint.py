@@ -109,16 +109,14 @@ class FileKeeper:
     def __init__(self, loop: Loop, targets: list[Target], extras: Extras, record: dict[str, Any]):
         self._loop, self._targets, self._extras, self._record = loop, targets, extras, record
         self._changes_to_repeat = record.get("changed")
-        self._watches_callbacks = extras and (
-            loop.audience.monitors or loop.audience.others or self._changes_to_repeat
-        )
+        self._watches_callbacks = extras and (loop.audience.callbacks or self._changes_to_repeat)
         if loop.point.batch:  # the coming batch was evaluated already, to identify the function
             record["evaluations"] = loop.objective.count - 1
         else:
             self.before_batch()
         Encoder().encode(self._record["extra"], "extra")  # to refuse now what a file cannot hold
         Encoder().encode(loop.point.x, "x0")
-        self._first_marker = self._marker()
+        self._first_marker, self._position = self._marker(), loop.progress.position
         for target in targets:
             target.step = loop.run.step
 
@@ -134,7 +132,7 @@ class FileKeeper:
         target.marker = self._first_marker
 
     def before_batch(self) -> None:
-        record = self._record
+        record, self._position = self._record, self._loop.progress.position
         record["evaluations"], record["changed"] = self._loop.objective.count, {}
         record["extra"] = self._extras.snapshot() if self._extras else {}
 
@@ -155,6 +153,8 @@ class FileKeeper:
             self._write(due)
 
     def at_end(self, is_error: bool) -> None:
+        if self._loop.progress.position != self._position:  # an exception came right after a step
+            self.before_batch()
         marker, team = self._marker(), self._loop.team
         if team.any(not is_error or marker != self._first_marker):
             self._write([target for target in self._targets if team.any(target.marker != marker)])

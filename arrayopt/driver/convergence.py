@@ -6,24 +6,28 @@ makes it, a few gradients close to x give the Newton step, by conjugate gradient
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from .._arrays.dtypes import EPSILONS, PARTS, part_dtype, state_dtype
+from .._arrays.dtypes import EPSILONS, part_dtype, state_dtype
 from .._arrays.leaves import Model
 from .._arrays.libraries import to_numpy
 from .._arrays.types import Tree
 from .team import Team
 
 Vector = np.ndarray[Any, np.dtype[np.float64]]
+GradientAt = Callable[[Tree], Tree]
+"""Gives the projected gradient at a point, or None if no evaluation is left."""
 
 TO_STOP, TO_ACCEPT = 1e-8, 1e-4
 """A run with no `maxiter` stops at the first distance, and any run may end within the second."""
 FEWEST_PROBES, MOST_PROBES = 3, 10
 PROBE_LENGTH = 10
-"""In tolerances. Noise looks like a minimum at the probe's own distance, so that must be too far."""
+"""In tolerances. Noise looks like a minimum at the probe's own distance, which must be too far."""
+BLOCK = 1 << 14
+"""Work goes by blocks of this many elements where that spares the memory of a whole vector."""
 
 
 class Distance:
@@ -31,91 +35,97 @@ class Distance:
 
     def __init__(self, x: Tree, start: Tree, tolerance: float, team: Team) -> None:
         self._model, self._team = Model(x), team
-        epsilon = max(EPSILONS[part_dtype(leaf.dtype)] for leaf in self._model.leaves)
-        self.tolerance, self._epsilon = max(tolerance, 4 * epsilon), epsilon
-        self._x = self._flat(x)
-        size, travel = np.abs(self._x), np.abs(self._x - self._flat(start))
-        # An element near 0 has no size of its own, and a large one may need only its last digits.
-        least = min(1.0, max(self._largest(size), self._largest(travel))) or 1.0
-        self._units = np.maximum(np.minimum(size, travel), least)
-        size *= 4 * epsilon / self.tolerance
-        np.maximum(self._units, size, out=self._units)
-        travel /= self._units
-        self._travel = self._largest(travel)
+        self._epsilon = max(EPSILONS[part_dtype(leaf.dtype)] for leaf in self._model.leaves)
+        self._tolerance = max(tolerance, 4 * self._epsilon)
+        self._x, self._start = self._flat(x), self._flat(start)
+        self._blocks = [slice(i, i + BLOCK) for i in range(0, len(self._x), BLOCK)]
+        moved = self._largest(self._x[b] - self._start[b] for b in self._blocks)
+        self._least_unit = min(1.0, max(self._largest([self._x]), moved)) or 1.0
+
+    def _units(self, block: slice) -> Vector:
+        """An element near 0 has no size of its own. One that began large may need all digits."""
+        size, travel = np.abs(self._x[block]), np.abs(self._x[block] - self._start[block])
+        least = np.maximum(self._least_unit, size * (4 * self._epsilon / self._tolerance))
+        return np.maximum(np.minimum(size, travel), least)
 
     @np.errstate(all="ignore")
-    def estimate(
-        self, gradient: Tree, peak: float, gradient_at: Callable[[Tree], Tree] | None
-    ) -> float:
-        """From the projected gradient at x, the largest norm so far, and a way to get more.
+    def estimate(self, gradient: Tree, peak: float, gradient_at: GradientAt | None) -> float:
+        """From the projected gradient at x, its largest norm so far, and a way to get more.
 
-        It is infinite if it exceeds the tolerance, or if `gradient_at` gives None.
+        The result is infinite if it exceeds the tolerance, or if it cannot be confirmed.
         """
         g = self._flat(gradient)
-        if not (scale := self._largest(np.abs(g))):
+        if not (scale := self._largest([g])):
             return 0.0
-        g /= scale  # so that no square leaves the range
-        norm = scale * math.sqrt(self._dot(g, g))
-        has_moved = self._travel > self.tolerance / 100
-        is_far = has_moved and self._travel * norm > 3 * self.tolerance * (peak - norm)
+        squares = sum(float(np.sum(np.square(g[b] / scale))) for b in self._blocks)
+        norm = scale * math.sqrt(sum(self._team.pieces(squares)))
+        travel = self._largest((self._x[b] - self._start[b]) / self._units(b) for b in self._blocks)
+        has_moved = travel > self._tolerance / 100
+        is_far = has_moved and travel * norm > 3 * self._tolerance * (peak - norm)
         if is_far or not math.isfinite(norm) or not gradient_at:
             return math.inf
+        return self._newton_length(g, scale, gradient_at)
 
-        def curvature_along(direction: Vector) -> Vector | None:
-            length = min(PROBE_LENGTH * self.tolerance, 0.1) / self._largest(np.abs(direction))
-            for move in (length, -length):  # one side may be outside the function's domain
-                if (
-                    other := gradient_at(self._tree(self._x + move * direction * self._units))
-                ) is None:
-                    return None
-                change = (self._flat(other) / scale - g) * self._units / move
-                if math.isfinite(self._dot(change, change)):
-                    return change
-            return None
-
-        return self._newton_length(-g * self._units, curvature_along)
-
-    def _newton_length(self, residual: Vector, times: Callable[[Vector], Vector | None]) -> float:
-        step, direction, flattest = np.zeros_like(residual), residual.copy(), math.inf
+    def _newton_length(self, g: Vector, scale: float, gradient_at: GradientAt) -> float:
+        """The residual and the step count in units of `scale`, so that no square overflows."""
+        units = np.concatenate([np.empty(0), *map(self._units, self._blocks)])
+        residual = g / -scale * units
+        step, direction, flattest = np.zeros(len(g)), residual.copy(), math.inf
         first = squares = self._dot(residual, residual)
-        for probes in range(1, min(MOST_PROBES, int(sum(self._team.pieces(len(step))))) + 1):
-            if (change := times(direction)) is None:
+        for probes in range(1, min(MOST_PROBES, int(sum(self._team.pieces(len(g))))) + 1):
+            change = self._hessian_times(direction, g, units, gradient_at)
+            if change is None or not (curvature := self._dot(direction, change)):
                 return math.inf
-            curvature = self._dot(direction, change)
-            rate = squares / curvature if curvature else math.inf
-            step += rate * direction
-            if not (length := self._largest(np.abs(step))) <= self.tolerance:
+            rate = squares / curvature
+            for b in self._blocks:
+                step[b] += rate * direction[b]
+                residual[b] -= rate * change[b]
+            if not (length := scale * self._largest([step])) <= self._tolerance:
                 return math.inf
-            residual -= rate * change
             squares, before = self._dot(residual, residual), squares
-            flattest = min(flattest, 1 / abs(rate))
-            # What is left is rounding, or would not matter even if it were far flatter.
-            is_negligible = 1e4 * math.sqrt(squares) < flattest * self.tolerance
+            flattest = min(flattest, abs(curvature / before))
+            # What is left is rounding, or would not matter even where it is far flatter.
+            is_negligible = 1e4 * scale * math.sqrt(squares) < flattest * self._tolerance
             if squares <= self._epsilon**1.2 * first or (is_negligible and probes >= FEWEST_PROBES):
                 break
             direction *= squares / before
             direction += residual
         return length
 
+    def _hessian_times(
+        self, direction: Vector, g: Vector, units: Vector, gradient_at: GradientAt
+    ) -> Vector | None:
+        length = min(PROBE_LENGTH * self._tolerance, 0.1) / (self._largest([direction]) or 1.0)
+        for move in (length, -length):  # one side may be outside the function's domain
+            if (other := gradient_at(self._tree(move * direction * units + self._x))) is None:
+                return None
+            change = (self._flat(other) - g) * units / move
+            if math.isfinite(self._largest([change])):
+                return change
+        return None
+
     def _dot(self, a: Vector, b: Vector) -> float:
         return sum(self._team.pieces(float(a @ b)))
 
-    def _largest(self, sizes: Vector) -> float:
-        return float(np.max(self._team.pieces(float(sizes.max(initial=0)))))
+    def _largest(self, vectors: Iterable[Vector]) -> float:
+        """The largest size of an entry, or NaN if there is one."""
+        sizes = [size for each in vectors for size in (each.max(initial=0), -each.min(initial=0))]
+        return float(np.max(self._team.pieces(float(np.max(sizes, initial=0)))))
 
     def _flat(self, tree: Tree) -> Vector:
         parts = [
-            np.ravel(to_numpy(array)).astype(complex if leaf.dtype in PARTS else float, copy=False)
+            np.ravel(to_numpy(array)).astype(complex if leaf.parts == 2 else float, copy=False)
             for leaf, array in zip(self._model.leaves, self._model.gradients(tree), strict=True)
         ]
-        return np.concatenate([part.view(float) for part in parts])
+        parts = [part.view(float) for part in parts]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _tree(self, vector: Vector) -> Tree:
         library, leaves = self._model.library, self._model.leaves
         parts = np.split(vector, np.cumsum([leaf.size * leaf.parts for leaf in leaves])[:-1])
         arrays = []
         for leaf, part in zip(leaves, parts, strict=True):
-            values = (part.view(complex) if leaf.dtype in PARTS else part).reshape(leaf.shape)
+            values = (part.view(complex) if leaf.parts == 2 else part).reshape(leaf.shape)
             values = values.astype(state_dtype(leaf.dtype), order=leaf.order, copy=False)
             arrays.append(library.astype(library.adopt(values, leaf.device), leaf.dtype))
         return self._model.structure.unflatten(arrays)

@@ -24,7 +24,16 @@ def converged(how: str) -> Ending:
     return Ending(Status.DONE, f"Converged: {how}", has_converged=True)
 
 
-def diverged(step: int, cause: str, advice: str = ADVICE) -> Ending:
+def finished(steps: int, is_cut_from_endless: bool) -> Ending:
+    if not steps:
+        advice = "To train further, pass other batches, such as minibatches with another rng."
+        return Ending(Status.DONE, "Took no step, as the run had finished these batches", advice)
+    how = "as maxiter asks" if is_cut_from_endless else "and finished the batches"
+    return Ending(Status.DONE, f"Took {steps} steps, {how}")
+
+
+def diverged(step: int, cause: str) -> Ending:
+    advice = ADVICE if step else "Check the function and its data at x0."
     return Ending(Status.DIVERGED, f"Diverged at step {step}: {cause}", advice)
 
 

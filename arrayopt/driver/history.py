@@ -3,6 +3,7 @@
 import math
 import statistics
 from array import array
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ class History:
             if name not in columns:
                 columns[name] = array("d", [math.nan]) * len(columns["lr"])
         for name in columns.keys() - {"loss"}:
-            columns[name].fromlist([each.get(name, math.nan) for each in stats])
+            columns[name].fromlist(list(map(dict.get, stats, repeat(name), repeat(math.nan))))
         stats.clear()
 
     def arrays(self) -> dict[str, np.ndarray[Any, Any]]:
@@ -58,7 +59,7 @@ class Trend:
         self.is_empty = not self._losses[0]
 
     def is_steady(self, tolerance: float) -> bool:
-        """Whether the gradient's norm has settled, as it does at any solution, constrained or not."""
+        """Whether the gradient's norm has settled, as it does at a solution, even on a bound."""
         recent = self._norms[1]
         return not max(recent) - min(recent) > tolerance * self.peak
 

@@ -15,6 +15,8 @@ from .feeds import NO_BATCH, Batch
 from .points import copier, copy_of, dense_gradients, is_finite
 from .team import Team
 
+_FLOAT64, _REAL = np.float64, (float, np.floating, numbers.Real)  # the quickest tests come first
+
 Errors = tuple[type[Exception], ...]
 
 
@@ -37,16 +39,16 @@ class UserFunction:
 
     def loss_and_grads(self, x: Tree, batch: tuple[Any, ...]) -> tuple[Any, Tree]:
         """The loss is a float or, with no `fun`, None."""
-        fun, arguments = self._fun, batch + self._args
+        fun, copy, arguments = self._fun, self._copy, batch + self._args
         if self._jac is True:
-            pair = fun(self._copy(x), *arguments) if arguments else fun(self._copy(x))
-            if not isinstance(pair, _PAIRS) or len(pair) != 2:
+            pair = fun(copy(x), *arguments) if arguments else fun(copy(x))
+            if not (type(pair) is tuple or isinstance(pair, tuple | list)) or len(pair) != 2:
                 raise TypeError(f"with jac=True, fun must return (loss, grads), not {pair!r:.60}")
             loss, grads = pair
-            loss = float(loss) if isinstance(loss, float) else as_loss(loss)
+            loss = float(loss) if type(loss) is _FLOAT64 else as_loss(loss)
         else:
-            loss = None if fun is None else as_loss(fun(self._copy(x), *arguments))
-            grads = self._jac(self._copy(x), *arguments)
+            loss = None if fun is None else as_loss(fun(copy(x), *arguments))
+            grads = self._jac(copy(x), *arguments)
         if grads is None:
             raise TypeError("the gradient is None; is a return missing?")
         return loss, _shaped(grads, x.shape) if self._is_one_number else grads
@@ -55,9 +57,6 @@ class UserFunction:
         """As the user gave it."""
         value = self._fun(self._copy(x), *self._args)
         return value[0] if self._jac is True else value
-
-
-_PAIRS = tuple, list
 
 
 def _shaped(gradient: Any, shape: tuple[int, ...]) -> Any:
@@ -71,7 +70,7 @@ def _shaped(gradient: Any, shape: tuple[int, ...]) -> Any:
 
 
 def as_loss(value: Any) -> float:
-    if isinstance(value, float | numbers.Real):
+    if isinstance(value, _REAL):
         return float(value)
     library = library_of(value)
     if library and not any(n != 1 for n in value.shape) and "complex" not in dtype_name(value):
@@ -89,6 +88,7 @@ class Point:
     weight: float = 0.0
     """That of `loss`, which covers the batches of all ranks."""
     own_loss: Any = math.nan
+    own_weight: float = 0.0
     grads: Tree = None
     is_detached: bool = False
 
@@ -115,7 +115,7 @@ class Objective:
                 loss, point.grads = None, optree.tree_map(lambda _: None, point.x)
         except forgiven:
             loss, point.grads = math.nan, optree.tree_map(lambda x: x * math.nan, point.x)
-        point.own_loss, point.is_detached = loss, False
+        point.own_loss, point.own_weight, point.is_detached = loss, weight, False
         if self.team.is_parallel:
             loss, weight = self.team.loss(loss, weight)
         point.loss, point.weight, point.batch = loss, weight, batch

@@ -15,6 +15,7 @@ from .._arrays.leaves import Model
 from .._arrays.libraries import NUMPY, library_of, to_numpy
 from .._arrays.overlap import NOWHERE, Overlaps, footprint
 from .._arrays.types import Array, Tree
+from .._backends.select import backend_for
 
 
 def starting_point(x0: Tree) -> Tree:
@@ -68,6 +69,8 @@ def copier(x: Tree) -> Callable[[Tree], Tree]:
     """A quicker `copy_of`, for trees like `x`."""
     leaves, structure = optree.tree_flatten(x)
     each = _copy_array if type(leaves[0]) is np.ndarray else _copy
+    if mirror := backend_for(library_of(leaves[0]) or NUMPY, None).mirror(leaves):
+        return lambda tree: structure.unflatten(mirror(structure.flatten_up_to(tree)))
     if structure.is_leaf():
         return each
     return lambda tree: structure.unflatten(map(each, structure.flatten_up_to(tree)))

@@ -1,4 +1,4 @@
-"""How far a run has come. This travels in `optimizer.extra`, so that whatever saves one saves both."""
+"""How far a run has come. This is kept in `optimizer.extra`, so it is saved with the state."""
 
 import math
 from dataclasses import dataclass, field

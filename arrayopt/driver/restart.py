@@ -44,7 +44,7 @@ class Restart:
         self._optimizer, self._team = solver.optimizer, solver.objective.team
         self._targets = [Target(checkpoint, self._team) for checkpoint in checkpoints]
         self._extras = Extras([each.extra for each in checkpoints if each.extra is not None])
-        self._record = {
+        self._record: dict[str, Any] = {
             "origin": self._optimizer.t,
             "ranks": self._team.size,
             "policy": described(self._optimizer.policy),
@@ -158,7 +158,7 @@ class Restart:
         self._extras.restore(record.get("extra", {}), check_only=True)
 
     def refuse_a_finished_run_from_another_x0(self, loop: Loop) -> None:
-        """A script may draw its x0 afresh, but a search over starts must not get one answer for all."""
+        """A script may draw its x0 afresh, but a search over starts must not repeat one answer."""
         saved = self._from_another_x0
         if saved and saved.place == (loop.optimizer.t, loop.progress.position):
             with _refusing(saved.path):

@@ -63,7 +63,7 @@ def has_another_function(
     if not team.all(progress.check is not None) or not progress.check:
         return False
     (position, expected), progress.check = progress.check, None
-    solver.evaluate(batch := feed.at(position))
+    objective.evaluate(point, batch := feed.at(position))
     found, first = point.own_loss, History(0).trend(dict(progress.trend)).first_loss
     # Another machine rounds otherwise, which near a loss of 0 is not relative to the loss.
     slack = 1e-9 * abs(first - expected) if math.isfinite(first) else 0.0
@@ -71,7 +71,7 @@ def has_another_function(
         found is None or math.isclose(found, expected, rel_tol=1e-5, abs_tol=slack)
     )
     if is_other and is_noise_same and objective.count < objective.maxfev:
-        solver.evaluate(batch)
+        objective.evaluate(point, batch)
         is_other, point.batch = team.all(point.own_loss == found), None
     coming = progress.accepted if feed.has_ended(progress.position) else progress.position
     if feed.has_batches and position != coming:

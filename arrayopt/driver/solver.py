@@ -8,7 +8,7 @@ from .._arrays.types import Tree
 from .._optimizer import Optimizer
 from .._policy.settings import settings_of
 from .convergence import TO_ACCEPT, TO_STOP, Distance
-from .feeds import NO_BATCH, Batch
+from .feeds import NO_BATCH
 from .history import History
 from .objective import Objective, Point
 from .progress import Progress
@@ -21,14 +21,11 @@ class Solver(Protocol):
     """It holds the solver's whole state, and counts its steps."""
     objective: Objective
     point: Point
-    """The iterate."""
+    """The iterate. The loop evaluates it, unless a step has, as a line search would."""
     gtol: float | None
 
     def init(self, x: Tree, is_new: bool, progress: Progress, history: History) -> None:
         """Set `point`. An x that is not from an earlier step may be outside the constraints."""
-
-    def evaluate(self, batch: Batch) -> None:
-        """Fill in `point`. A line search will have done so already."""
 
     def step(self) -> None:
         """Go on from an evaluated point. This may be a part of a step, or be skipped."""
@@ -55,14 +52,13 @@ class GradientSolver:
         self.point = Point(optimizer.feasible(x) if is_new else x)
         self._advance = optimizer.step if is_writable(x) else optimizer.update
 
-    def evaluate(self, batch: Batch) -> None:
-        self.objective.evaluate(self.point, batch)
-
     def step(self) -> None:
         point = self.point
-        point.x = self._advance(point.x, point.grads, weight=(point.batch or NO_BATCH).weight)
+        point.batch = None
+        point.x = self._advance(point.x, point.grads, weight=point.own_weight)
 
     def flush(self) -> None:
+        self.point.batch = None
         self.point.x = self.optimizer.flush(self.point.x)
 
     def answer(self) -> Tree:
@@ -120,8 +116,7 @@ class GradientSolver:
     def _mean(self, point: Point) -> Tree:
         if not self.objective.team.is_parallel:
             return point.grads
-        weight = (point.batch or NO_BATCH).weight
-        return self.optimizer.mean_gradient(point.x, point.grads, weight=weight)
+        return self.optimizer.mean_gradient(point.x, point.grads, weight=point.own_weight)
 
 
 def averages(optimizer: Optimizer) -> bool:

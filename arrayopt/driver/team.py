@@ -19,7 +19,8 @@ class Team:
     def __init__(self, optimizer: Optimizer) -> None:
         self.comm, self.is_sharded = optimizer.comm, optimizer.parallel == "sharded"
         self.is_parallel = optimizer.parallel is not None
-        self.rank, self.size = (self.comm.rank, self.comm.size) if self.is_parallel else (0, 1)
+        self.rank: int = self.comm.rank if self.is_parallel else 0
+        self.size: int = self.comm.size if self.is_parallel else 1
         self._shared: BaseException | None = None
 
     def gather(self, value: T) -> list[T]:

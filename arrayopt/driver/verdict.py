@@ -29,12 +29,13 @@ def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
     skipped = f" It skipped {optimizer.skipped} gradients." if optimizer.skipped else ""
     run.status, run.message = ending.status, ending.message + skipped
     loop.audience.tell("finish", run, point)
-    if point.batch:
-        point.grads = optimizer.mean_gradient(point.x, point.grads, weight=point.batch.weight)
+    if point.batch and loop.team.is_parallel:
+        mean = optimizer.mean_gradient(point.x, point.grads, weight=point.own_weight)
+        point.grads = copy_of(mean)
     return Result(
         x=point.x,
         fun=point.loss if point.batch else math.nan,
-        jac=copy_of(point.grads),
+        jac=point.grads,
         nit=len(loop.history.losses),
         nfev=loop.objective.count,
         success=success,
@@ -51,12 +52,14 @@ def _evaluated(loop: Loop, x: Tree) -> Point:
     point, objective = loop.point, loop.objective
     point.detach()
     batch = point.batch
-    if batch and loop.skips and loop.accepted and not _is_finite(loop, point):
+    if batch and loop.skips and loop.stepper.accepted and not _is_finite(loop, point):
         batch = None
     if batch and x is point.x:
         return point
     if not (
-        batch := batch or loop.accepted or (None if loop.feed.has_batches else loop.feed.at(0))
+        batch := batch
+        or loop.stepper.accepted
+        or (None if loop.feed.has_batches else loop.feed.at(0))
     ):
         return Point(x)
     (new := objective.at(x, batch)).detach()

@@ -66,7 +66,7 @@ class BaseMLP(BaseEstimator):  # type: ignore[misc]
         self.n_iter_no_change = n_iter_no_change
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. With no `optimizer`, `optimizer__lr` and the like set those of Adam."""
+        """With no `optimizer`, names such as `optimizer__lr` set the fields of Adam."""
         is_nested = any(name.startswith("optimizer__") for name in params)
         if is_nested and params.get("optimizer", self.optimizer) is None:
             params = params | {"optimizer": Adam()}

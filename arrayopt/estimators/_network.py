@@ -79,7 +79,7 @@ class Network(NamedTuple):
         """The input of each layer, and then the scores."""
         values = [X]
         for i, (coef, intercept) in enumerate(zip(self.coefs, self.intercepts, strict=True), 1):
-            z = values[-1] @ coef
+            z = (coef.T @ values[-1].T).T  # OpenBLAS is quicker this way round
             z += intercept
             values.append(z if i == len(self.coefs) else self.hidden.function(self.xp, z))
         return values
@@ -105,6 +105,6 @@ class Network(NamedTuple):
             coef_grads.append(grad)
             intercept_grads.append(xp.sum(delta, axis=0))
             if i:
-                delta = delta @ coef.T
+                delta = (coef @ delta.T).T
                 delta *= self.hidden.slope(xp, inputs[i])
         return float(loss) / total, {"coefs": coef_grads[::-1], "intercepts": intercept_grads[::-1]}

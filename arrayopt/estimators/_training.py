@@ -128,7 +128,7 @@ class TrainedMLP(BaseMLP):
         weights = None if weights is None else self._beside(library, X, weights[:, None])
         new_epoch = functools.partial(
             minibatches, X, self._beside(library, X, targets), weights, epochs=1,
-            batch_size=200 if self.batch_size == "auto" else self.batch_size,
+            batch_size=200 if self.batch_size == "auto" else int(self.batch_size),
             shuffle=self.shuffle, rng=self._shuffler,
         )  # fmt: skip
         accumulate = int(unwrapped(self.optimizer_.policy)[0].accumulate)
@@ -143,7 +143,7 @@ class TrainedMLP(BaseMLP):
         objective = Objective(loss_and_grads, Team(self.optimizer_))
         solver = GradientSolver(self.optimizer_, objective, None)
         loop = resumed_loop(solver, feed, Audience([monitor]), copy_of(layers))
-        loop.stops_when_converged = loop.looks_at_end = False
+        loop.evaluates_last_step = False
         return loop
 
     def _unit_of_weight(self, weights: Any, samples: int, is_partial: bool) -> float:

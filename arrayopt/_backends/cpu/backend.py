@@ -24,6 +24,7 @@ ROOT_COST = 3
 """An element of a pass with a general power takes as long as this many of another."""
 SMALLEST_ALIGNED_SLAB = 2048
 """Aligning a smaller one takes longer than it saves."""
+FEWEST_BYTES_TO_MIRROR, BYTES_TO_MIRROR_AN_ARRAY = 1 << 20, 1 << 15
 
 
 @cached
@@ -97,6 +98,14 @@ class LlvmBackend(Backend):
         from .copying import NativeStager  # most programs never need it
 
         return NativeStager(self.library, staged, table.addresses)
+
+    def mirror(self, like: list[Array]) -> Callable[[list[Array]], list[Array]] | None:
+        size = sum(array.nbytes for array in like)
+        if size < max(FEWEST_BYTES_TO_MIRROR, BYTES_TO_MIRROR_AN_ARRAY * len(like)):
+            return None
+        from .mirror import Mirror
+
+        return Mirror(like)
 
     def empty(self, like: Leaf) -> Array:
         return np.empty(like.shape, like.dtype, like.order)

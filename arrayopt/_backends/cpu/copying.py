@@ -132,6 +132,20 @@ def _boxes(shape: tuple[int, ...], strides: tuple[int, ...], own: tuple[int, ...
     return np.column_stack([0 * corners[:, 0], corners @ steps, sizes[:, -2:], plane])
 
 
+def dense_copy_job(sizes: list[int], sources: Indices, targets: Indices) -> tuple[Job, Indices]:
+    """It copies these numbers of bytes between addresses. With the words in each of its chunks."""
+    longest = 8 * BOX_ELEMENTS
+    boxes = np.array(
+        [
+            (i, first, first, 1, min(longest, size - first), 0, 0, 1, 1)
+            for i, size in enumerate(sizes)
+            for first in range(0, size, longest)
+        ][::-1]  # a step has just ended at the far end, which is still in the cache
+    )
+    job = Job(_kernel(1, "", "own_"), 0, [sources, targets], boxes, 0)
+    return job, boxes[:, _NAMES.index("columns")] // 8
+
+
 class NativeStager(Stager):
     """Arrays that also change dtype or byte order are left to NumPy."""
 
