@@ -45,7 +45,8 @@ def test_hand_values_after_pickling_and_saving(schedule, expected, tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: s.Cosine(0.1, 0), "steps=0"),
+        (lambda: s.Cosine(0.1, -1), "steps=-1"),
+        (lambda: s.Step(0.1, 0.5, 0), "steps=0"),
         (lambda: s.Linear(np.nan, 1, 5), "start=nan"),
         (lambda: s.Piecewise([2, 1], [1, 2, 3]), "must increase"),
         (lambda: s.Piecewise([1], [1]), "one more entry"),
@@ -110,3 +111,9 @@ def test_against_torch(ours, name, settings):
 def test_against_optax(ours, name, arguments):
     theirs = getattr(importlib.import_module("optax"), name)(*arguments)
     assert_close([ours(t) for t in range(40)], [float(theirs(t)) for t in range(40)], 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("steps", [0, 1e1])
+def test_a_length_of_zero_is_over_at_once_and_may_be_written_as_a_float(steps):
+    ramps = s.Cosine(1, steps, 0.5), s.Linear(1, 0.5, steps), s.Polynomial(1, 0.5, steps)
+    assert [ramp(int(steps)) for ramp in (*ramps, s.Warmup(0.5, steps))] == [0.5] * 4

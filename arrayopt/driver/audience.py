@@ -1,13 +1,13 @@
 """Calling a run's callbacks, with an outcome that does not depend on their order."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from .._arrays.dtypes import dtype_name
-from .._arrays.libraries import library_of
+from .._arrays.libraries import NUMPY, library_of
 from .._arrays.types import Tree
 from .callbacks import EarlyStopping, Monitor, ProgressBar, TimeLimit
 from .endings import Ending
@@ -26,8 +26,10 @@ class Audience:
         self.stops = [each for each in callbacks if isinstance(each, EarlyStopping)]
         self.monitors = [each for each in callbacks if isinstance(each, Monitor)]
         self.others = [each for each in callbacks if not isinstance(each, Monitor)]
-        self.unsettled: list[Callback] = []
-        """Those of the others that have said stop at this step, or have not been heard."""
+        self.unheard: list[Callback] = []
+        """Those of the others that have yet to be called at this step."""
+        self.stopping: list[Callback] = []
+        """Those of the others that have said stop."""
         self._runs_user_code = any(type(c) not in (TimeLimit, ProgressBar) for c in self.others)
 
     def tell(self, event: str, run: Run, point: Point) -> None:
@@ -38,21 +40,24 @@ class Audience:
                 getattr(callback, event)(run)
 
     def ask(self, run: Run, point: Point) -> Ending | None:
-        """Call the monitors and the unsettled callbacks. Return the ending that any asks for."""
-        ending, asked, self.unsettled = None, self.unsettled, self.unsettled.copy()
+        """Call the monitors and the unheard, and return the ending that any asks for."""
+        ending = None
         for monitor in self.monitors:
             show(run, point)
             if _says_stop(monitor, run):
                 ending = ending or _stopped(monitor, run)
-        if asked and self._runs_user_code:
+        if self.unheard and self._runs_user_code:
             point.detach()
-        for callback in asked:
+        for callback in self.unheard:
             show(run, point)
             if _says_stop(callback, run):
+                self.stopping.append(callback)
                 ending = ending or _stopped(callback, run)
-            else:
-                self.unsettled.remove(callback)
+            self.unheard = self.unheard[1:]
         return ending
+
+    def named(self, names: Collection[str]) -> list[Callback]:
+        return [each for each in self.others if name_of(each) in names]
 
     def best(self) -> Tree:
         """The best x of an `EarlyStopping`, if there is one. A validation counts before a loss."""
@@ -72,10 +77,10 @@ def _says_stop(callback: Callback, run: Run) -> bool:
         return True
     if answer is None or answer is False or answer is True:
         return answer is True
-    is_array = isinstance(answer, np.generic) or library_of(answer)
-    return bool(
-        is_array and dtype_name(answer) == "bool" and math.prod(answer.shape) == 1 and answer
-    )
+    if not (library := NUMPY if isinstance(answer, np.generic) else library_of(answer)):
+        return False
+    is_boolean = dtype_name(answer) == "bool" and math.prod(answer.shape) == 1
+    return is_boolean and bool(library.to_numpy(answer))
 
 
 def _stopped(callback: Callback, run: Run) -> Ending:

@@ -17,7 +17,7 @@ from .history import VAST
 from .loop import Loop
 from .points import is_finite
 from .policy_edits import edits_to
-from .resuming import note_the_function
+from .resuming import complete_progress
 from .team import Team
 
 KEY = "checkpoint"
@@ -122,11 +122,9 @@ class FileKeeper:
 
     def _marker(self) -> object:
         """It differs whenever the file would."""
-        loop = self._loop
-        return loop.run.step, loop.progress.position, loop.progress.is_announced, self._unsettled()
-
-    def _unsettled(self) -> list[str]:
-        return list(map(name_of, self._loop.audience.unsettled))
+        progress, audience = self._loop.progress, self._loop.audience
+        unsettled = len(audience.unheard) + len(audience.stopping)
+        return self._loop.run.step, progress.position, progress.is_announced, unsettled
 
     def take_as_saved(self, target: Target) -> None:
         target.marker = self._first_marker
@@ -163,11 +161,10 @@ class FileKeeper:
         loop = self._loop
         if not targets or loop.team.any(bool(loop.blow_up(VAST)) or not is_finite(loop.point.x)):
             return
-        note_the_function(loop)
-        loop.progress.attach(loop.optimizer)
+        complete_progress(loop)
         loop.optimizer.extra[KEY] = self._record | {
             "history": loop.history.arrays(),
-            "unsettled": self._unsettled(),
+            "stopping": list(map(name_of, loop.audience.stopping)),
             "edits": edits_to(loop.optimizer.policy, self._record["policy"]),
         }
         try:

@@ -70,12 +70,12 @@ class Distance:
         """The residual and the step count in units of `scale`, so that no square overflows."""
         units = np.concatenate([np.empty(0), *map(self._units, self._blocks)])
         residual = g / -scale * units
-        step, direction, flattest = np.zeros(len(g)), residual.copy(), math.inf
+        step, direction, flattest, length = np.zeros(len(g)), residual.copy(), math.inf, math.inf
         first = squares = self._dot(residual, residual)
         for probes in range(1, min(MOST_PROBES, int(sum(self._team.pieces(len(g))))) + 1):
             change = self._hessian_times(direction, g, units, gradient_at)
             if change is None or not (curvature := self._dot(direction, change)):
-                return math.inf
+                return length if squares <= self._epsilon * first else math.inf
             rate = squares / curvature
             for b in self._blocks:
                 step[b] += rate * direction[b]
@@ -86,7 +86,7 @@ class Distance:
             flattest = min(flattest, abs(curvature / before))
             # What is left is rounding, or would not matter even where it is far flatter.
             is_negligible = 1e4 * scale * math.sqrt(squares) < flattest * self._tolerance
-            if squares <= self._epsilon**1.2 * first or (is_negligible and probes >= FEWEST_PROBES):
+            if squares <= 1e-24 * first or (is_negligible and probes >= FEWEST_PROBES):
                 break
             direction *= squares / before
             direction += residual

@@ -3,6 +3,7 @@
 import math
 import statistics
 from array import array
+from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
@@ -61,10 +62,12 @@ class Trend:
     def is_steady(self, tolerance: float) -> bool:
         """Whether the gradient's norm has settled, as it does at a solution, even on a bound."""
         recent = self._norms[1]
-        return not max(recent) - min(recent) > tolerance * self.peak
+        return bool(recent) and not max(recent) - min(recent) > tolerance * self.peak
 
-    def blow_up(self, sign: int, loss: float | None, trusted: int, factor: float) -> str | None:
-        """Say how, if the run is far worse than it began. `loss` is the present one.
+    def blow_up(
+        self, sign: int, loss: float | None, size: Callable[[], float], trusted: int, factor: float
+    ) -> str | None:
+        """Say how, if the run is far worse than it began. `loss` and `size` are those of x now.
 
         The recent losses must exceed the early ones by `factor` times their size and spread, or by
         their spread while the gradient has grown vastly, which no offset of the loss can hide. It
@@ -72,19 +75,24 @@ class Trend:
         """
         count = max(1, min(trusted, len(self._losses[0]) // 2))
         factor = factor if count >= min(trusted, EARLY_STEPS // 2) else VAST
-        first, last = _ends(self._norms, count, 1)
-        growth = statistics.median(last) / max(first) if last and any(first) else 0.0
+        # A start at a solution has no slope, so the norms of the first few steps are no yardstick.
+        settled = max(1, min(RECENT_STEPS, len(self._norms[0]) // 2))
+        first, last = _ends(self._norms, settled, 1)
+        norm = statistics.median(last) if last else 0.0
+        has_grown = any(first) and norm > VAST * max(first)
         first, last = _ends(self._losses, count, sign)
         present = [] if loss is None or math.isnan(loss) else [sign * loss]
         if not (first and last + present):
-            return f"the gradient has grown {growth:.2g} times" if growth > VAST else None
+            return f"the gradient's norm has grown to {norm:.3g}" if has_grown else None
         worst, spread = max(first), max(first) - min(first)
-        for now, times in (
-            (statistics.median(last + present), factor),
-            *((n, VAST) for n in present),
-        ):
-            has_grown = growth > VAST and now - worst > spread
-            if has_grown or now - worst > times * (abs(worst) + spread) > 0:
+        levels = [(statistics.median(last + present), factor), *((now, VAST) for now in present)]
+        for now, times in levels:
+            rise = now - worst
+            is_far_worse = rise > times * (abs(worst) + spread) > 0 or (
+                has_grown and settled >= 5 and rise > spread
+            )
+            # The rise over the slope is a distance. From an exact solution, any jitter is worse.
+            if is_far_worse and rise >= norm * size() / 100:
                 return f"the loss has gone from {sign * first[0]:.3g} to {sign * now:.3g}"
         return None
 

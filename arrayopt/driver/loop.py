@@ -11,7 +11,7 @@ from .audience import Audience
 from .endings import Ending
 from .feeds import Feed
 from .history import History
-from .points import copy_of, is_finite
+from .points import copy_of, is_finite, largest_entry
 from .progress import Progress
 from .result import Status
 from .run import Run
@@ -43,6 +43,7 @@ class Loop:
         self.run = Run(solver, feed, progress, history)
         self.stepper = Stepper(solver, feed, progress, history, self.run)
         self._limit: Ending | None = None
+        audience.unheard, progress.unheard = audience.named(progress.unheard), []
 
         self.last_step = math.inf
         self.stops_when_converged = False
@@ -78,6 +79,8 @@ class Loop:
         run.total = int(total) if total < math.inf else None
         if not self.feed.has_batches and self.solver.gtol is None and progress.start is None:
             progress.start = self.stepper.finite[1]
+        # Another rank may have callbacks, even if this one has none.
+        self._has_listeners = bool(self.audience.callbacks or self.keeper or self.team.is_parallel)
         self.audience.tell("start", run, self.point)
         self.stepper.read_counts()
         # One evaluation is for the point after a step, and one for an answer that is elsewhere.
@@ -89,7 +92,7 @@ class Loop:
         point, run, progress, stepper = self.point, self.run, self.progress, self.stepper
         signals, objective, keeper, team = self._signals, self.objective, self.keeper, self.team
         last_step, most = self.last_step, self._most_evaluations
-        has_questions = self.stops_when_converged or self.audience.callbacks or keeper
+        has_questions = self.stops_when_converged or self._has_listeners
         for batch in self.feed.batches(progress.position, self._wants_more):
             ending, is_usable = None, True
             if point.batch is None:
@@ -115,9 +118,9 @@ class Loop:
     def _decide(self) -> Ending | None:
         """Once for each step, at the evaluated point that it has reached."""
         audience, progress, keeper, step = self.audience, self.progress, self.keeper, self.run.step
-        if audience.callbacks or keeper:
+        if self._has_listeners:
             if not progress.is_announced:
-                audience.unsettled, progress.is_announced = audience.others, True
+                audience.unheard, progress.is_announced = audience.others, True
             if keeper:
                 keeper.before_callbacks()
             try:
@@ -188,7 +191,11 @@ class Loop:
         sign, point = -1 if ascends(self.optimizer.policy) else 1, self.point
         trend = self.history.trend(self.progress.trend)
         loss = point.loss if point.batch else None
-        return trend.blow_up(sign, loss, self.feed.steps_to_trust, factor)
+
+        def size() -> float:
+            return max(self.team.pieces(largest_entry(point.x)))
+
+        return trend.blow_up(sign, loss, size, self.feed.steps_to_trust, factor)
 
     def answer(self) -> Tree:
         """The best check, else the solver's answer, else the iterate."""

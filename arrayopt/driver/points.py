@@ -90,6 +90,11 @@ def is_finite(tree: Tree) -> bool:
     return all((library_of(x) or NUMPY).is_finite(x) for x in optree.tree_leaves(tree))
 
 
+def largest_entry(x: Tree) -> float:
+    sizes = (np.abs(to_numpy(each)).max(initial=0) for each in optree.tree_leaves(x))
+    return float(max(sizes))
+
+
 def dense_gradients(x: Tree, grads: Tree) -> list[Array]:
     """Those that are not None, checked."""
     model = Model(x)

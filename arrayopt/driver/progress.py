@@ -27,6 +27,8 @@ class Progress:
     """The positions at which the callbacks saw this step, and the one before."""
     is_announced: bool = True
     """Whether the user's callbacks have seen this step."""
+    unheard: list[str] = field(default_factory=list)
+    """The names of those that an exception has kept from seeing it."""
     has_had_gradient: bool = False
     is_over: bool = False
     """Set at the end of an iterable that cannot be told from the next one."""

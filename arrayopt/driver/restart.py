@@ -11,7 +11,7 @@ from .._arrays.leaves import Model
 from .._arrays.types import Tree
 from .._checkpoint import load
 from .._optimizer import Optimizer
-from .audience import Audience, name_of
+from .audience import Audience
 from .checkpoint import KEY, Checkpoint, FileKeeper, Target
 from .extras import Extras
 from .feeds import Feed
@@ -118,9 +118,8 @@ class Restart:
                 )
         if solver.point.batch is None:
             self._put_back(record)
-        audience.unsettled = [
-            c for c in audience.others if name_of(c) in record.get("unsettled", ())
-        ]
+        # A callback that stopped the run is asked again, as it may mean that the run is finished.
+        progress.unheard += record.get("stopping", [])
         if self._team.any(record.get("x0", self._record["x0"]) != self._record["x0"]):
             self._from_another_x0 = saved
         return Loop(solver, feed, audience, progress, history)

@@ -4,7 +4,7 @@ import math
 
 from .._arrays.types import Tree
 from .._policy.settings import settings_of
-from .audience import Audience
+from .audience import Audience, name_of
 from .endings import Ending
 from .feeds import Feed, Signature
 from .history import History
@@ -79,8 +79,11 @@ def has_another_function(
     return is_other
 
 
-def note_the_function(loop: Loop) -> None:
+def complete_progress(loop: Loop) -> None:
+    """Fill in what is not worth keeping up to date at every step."""
     point, loop.progress.check = loop.point, None
+    loop.progress.unheard = list(map(name_of, loop.audience.unheard))
+    loop.progress.attach(loop.optimizer)  # a callback may have reset it
     if point.batch and loop.feed.is_repeatable and math.isfinite(point.loss or 0):
         loop.progress.check = point.batch.position, point.own_loss or 0.0
     loop.history.trend(loop.progress.trend)
@@ -89,11 +92,10 @@ def note_the_function(loop: Loop) -> None:
 def leave(loop: Loop, ending: Ending, answer: Tree) -> None:
     """Note what lets a call from `answer`, or from the last iterate, go on with this run."""
     progress, last = loop.progress, loop.point.x
-    note_the_function(loop)
+    complete_progress(loop)
     is_used_up = ending.status is Status.DONE or ending.is_plateau
     progress.is_over = is_used_up and not loop.feed.is_repeatable
     if answer is not last:
         progress.last, progress.checksums = copy_of(last), [checksum(answer), checksum(last)]
     elif progress.memories or settings_of(loop.optimizer.policy).is_constrained:
         progress.checksums = [checksum(last)]
-    progress.attach(loop.optimizer)  # a callback may have reset it

@@ -6,6 +6,7 @@ from typing import Protocol
 from .._arrays.leaves import is_writable
 from .._arrays.types import Tree
 from .._optimizer import Optimizer
+from .._policy.policy import ascends
 from .._policy.settings import settings_of
 from .convergence import TO_ACCEPT, TO_STOP, Distance
 from .feeds import NO_BATCH
@@ -62,7 +63,8 @@ class GradientSolver:
         self.point.x = self.optimizer.flush(self.point.x)
 
     def answer(self) -> Tree:
-        return self.optimizer.averaged(self.point.x) if averages(self.optimizer) else self.point.x
+        optimizer, x = self.optimizer, self.point.x
+        return optimizer.averaged(x) if optimizer.t and averages(optimizer) else x
 
     def terminate(self, step: int) -> str | None:
         # What takes evaluations is tried at gaps of about a tenth of the steps so far.
@@ -109,9 +111,12 @@ class GradientSolver:
         )
         if not math.isfinite(distance):
             return None
-        if not distance:
-            return "the projected gradient is zero"
-        return f"x is about {distance:.0e} of its size from a stationary point"
+        if distance:
+            return f"x is about {distance:.0e} of its size from a stationary point"
+        # A run that has been thrown uphill, onto a plateau, has no slope either.
+        rise = 0 if point.loss is None else point.loss - trend.first_loss
+        is_worse = rise < 0 if ascends(optimizer.policy) else rise > 0
+        return None if is_worse else "the projected gradient is zero"
 
     def _mean(self, point: Point) -> Tree:
         if not self.objective.team.is_parallel:

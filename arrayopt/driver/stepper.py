@@ -35,7 +35,8 @@ class Stepper:
         self.finite: tuple[int, Tree] = run.step, copy_of(self._point.x)
         """A recent step and its x, in case a later one makes the parameters overflow."""
         self.read_counts()
-        self.is_new_step = not (self._held or (progress.is_announced and progress.skips))
+        has_skipped_since = progress.skips and progress.position > progress.boundary
+        self.is_new_step = not (self._held or (progress.is_announced and has_skipped_since))
         """Whether the run is at a step that the loop has yet to decide on."""
 
     def read_counts(self) -> None:

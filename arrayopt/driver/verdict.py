@@ -15,23 +15,26 @@ from .signals import Signals
 
 
 def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
-    optimizer, run = loop.optimizer, loop.run
+    optimizer, run, team = loop.optimizer, loop.run, loop.team
     point, success = Point(loop.answer()), False
     try:
-        if not signals.insists:  # after a second Ctrl-C the user does not want to wait for the loss
-            point = _evaluated(loop, point.x)
-        if ending.status not in (Status.DIVERGED, Status.INTERRUPTED):
-            ending, success = _judged(loop, ending, point)
+        with team.failing_together():
+            # After a second Ctrl-C the user does not want to wait for the loss.
+            if not team.any(signals.insists):
+                point = _evaluated(loop, point.x)
+            if ending.status not in (Status.DIVERGED, Status.INTERRUPTED):
+                ending, success = _judged(loop, ending, point)
     except KeyboardInterrupt:
         ending = endings.interrupted(run.step, "Ctrl-C")
+    if team.is_parallel and team.all(bool(point.batch)):
+        mean = optimizer.mean_gradient(point.x, point.grads, weight=point.own_weight)
+        point.grads = copy_of(mean)
     leave(loop, ending, point.x)
 
     skipped = f" It skipped {optimizer.skipped} gradients." if optimizer.skipped else ""
     run.status, run.message = ending.status, ending.message + skipped
     loop.audience.tell("finish", run, point)
-    if point.batch and loop.team.is_parallel:
-        mean = optimizer.mean_gradient(point.x, point.grads, weight=point.own_weight)
-        point.grads = copy_of(mean)
+    team.gather(None)  # the exchange that a rank which has just failed would join
     return Result(
         x=point.x,
         fun=point.loss if point.batch else math.nan,
@@ -97,7 +100,7 @@ def _judged(loop: Loop, ending: Ending, point: Point) -> tuple[Ending, bool]:
         more = "Try more patience or another lr." if ending.is_plateau else ending.advice
         return ending._replace(advice=f"It {unmet}. {more}"), False
     advice = f"{ending.advice or 'Give it more batches'}, or try another lr or policy"
-    advice += "." if has_gtol else ". For a noisy or kinked function, pass gtol or batches."
+    advice += "." if has_gtol else ". For a noisy function, pass batches or gtol."
     return Ending(Status.NOT_CONVERGED, f"{ending.event}, and {unmet}", advice), False
 
 

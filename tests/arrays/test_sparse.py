@@ -141,6 +141,13 @@ def test_adagrad_matches_torchs_sparse_adagrad():
             assert_close(step_rows(run, indices, values), tensor.numpy())
 
 
+@pytest.mark.parametrize("policy", [ao.Adam(), ao.YellowFin()], ids=repr)
+def test_empty_lists_are_a_gradient_with_no_rows(way, policy):
+    run = way.start(policy, np.ones((3, 2)))
+    run.step_live(ao.Rows([], []))
+    assert_close((run.params, run.holder.t), (1, 1))
+
+
 @pytest.mark.parametrize("policy", [ao.Adadelta(), ao.YellowFin(), ao.LAMB()], ids=repr)
 def test_dask_runs_through_update_with_a_graph_that_does_not_grow(policy, monkeypatch):
     with monkeypatch.context() as patch:

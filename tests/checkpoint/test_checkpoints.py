@@ -1,6 +1,7 @@
 """Saving and loading, and files that are not what they should be."""
 
 import contextlib
+import copy
 import io
 import json
 import os
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,10 +106,42 @@ ao.save({str(file)!r}, ao.Optimizer(ao.SGD()), np.ones(100_000))"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert file.read_bytes() == before
     if killed:
-        assert result.returncode == -signal.SIGXFSZ
+        assert (result.returncode, len(list(file.parent.iterdir()))) == (-signal.SIGXFSZ, 2)
+        ao.save(file, ao.Optimizer(ao.SGD()))  # which removes the dead one's draft
     else:
         assert "OSError" in result.stderr
-        assert list(file.parent.iterdir()) == [file]
+    assert list(file.parent.iterdir()) == [file]
+
+
+@posix
+def test_saves_that_overlap_all_succeed(file):
+    def save(_):
+        ao.save(file, ao.Optimizer(ao.SGD()), np.ones(50_000))
+        return ao.load(file)[1].sum()
+
+    with ThreadPoolExecutor(4) as executor:
+        assert set(executor.map(save, range(40))) == {50_000}
+    assert list(file.parent.iterdir()) == [file]
+
+
+@posix
+def test_a_pipe_or_a_device_is_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(pipe)
+    for path in (pipe, link, tmp_path):
+        with pytest.raises(ValueError, match="not a regular file"):
+            ao.save(path, ao.Optimizer(ao.SGD()))
+    assert link.is_fifo()
+
+
+def test_what_a_user_keeps_in_extra_is_saved_and_copied(file):
+    opt = ao.Optimizer(ao.SGD())
+    opt.extra.update(epoch=3, seen={"mean": np.ones(2)})
+    ao.save(file, opt)
+    copies = ao.load(file)[0], copy.deepcopy(opt)
+    opt.extra["seen"]["mean"][...] = 0
+    for each in copies:
+        assert_same(each.extra, {"epoch": 3, "seen": {"mean": np.ones(2)}})
 
 
 @posix
@@ -166,8 +200,8 @@ def rewritten(file, edit_header=None, **members):
 
 
 def test_a_newer_version(file):
-    with pytest.raises(ValueError, match=r"format version 2.*newer arrayopt"):
-        ao.load(rewritten(file, {"version": 2}))
+    with pytest.raises(ValueError, match=r"format version 3.*newer arrayopt"):
+        ao.load(rewritten(file, {"version": 3}))
 
 
 def test_an_array_that_claims_more_than_the_file_holds(file):
@@ -214,7 +248,8 @@ def test_a_version_1_file_opens_and_resumes():
     for g in grads[7:]:
         opt.step(params, g)
     assert_close(params, [run.step(g) for g in grads][-1])
-    assert_close(opt.averaged(params), run.averaged())
+    # Version 0.1.0 left out of an average the steps that its leaf sat out.
+    assert_close(opt.averaged(params) | {"z": 0}, run.averaged() | {"z": 0})
 
 
 def test_numpy_reads_every_layout_that_we_write(tmp_path):

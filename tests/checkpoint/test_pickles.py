@@ -67,6 +67,11 @@ def make_objects():
     }
 
 
+def never_rested(tree):
+    """Version 0.1.0 left out of an average the steps that its leaf sat out."""
+    return {name: entry for name, entry in tree.items() if name not in "fg"}
+
+
 @pytest.fixture
 def stored():
     return pickle.loads(PICKLES.read_bytes())
@@ -79,7 +84,7 @@ def fresh():
 
 def test_policies_and_leaf_states(stored, fresh):
     assert (stored["policy"], stored["method"]) == (POLICY, fresh["method"])
-    assert_close(stored["leaf states"], fresh["leaf states"])
+    assert_close(never_rested(stored["leaf states"]), never_rested(fresh["leaf states"]))
 
 
 @pytest.mark.parametrize("kind", ["optimizer", "checkpoint"])
@@ -87,9 +92,12 @@ def test_an_optimizer_goes_on(stored, fresh, kind):
     opt, x = stored[kind] if kind == "optimizer" else ao.load(io.BytesIO(stored[kind]))
     unbroken, y = fresh["optimizer"]
     assert_close((opt.t, opt.stats), (3, unbroken.stats))
+    iterates = [x["f"].copy()]  # it had moved in just one step
     for t in range(8, 15):
         assert_close(opt.step(x, gradients(t)), unbroken.step(y, gradients(t)))
-    assert_close(opt.averaged(x), unbroken.averaged(y))
+        iterates += [] if opt.held else [x["f"].copy()]
+    assert_close(never_rested(opt.averaged(x)), never_rested(unbroken.averaged(y)))
+    assert_close(opt.averaged(x)["f"], np.average(iterates, 0, 0.9 ** np.arange(4, -1, -1)))
 
 
 def test_a_state_goes_on(stored, fresh):
@@ -97,13 +105,14 @@ def test_a_state_goes_on(stored, fresh):
     for state, x in (stored["state"], fresh["state"]):
         for t in range(8, 15):
             x, state = ao.update(POLICY, x, gradients(t), state)
-        results.append((x, state.averaged(x), state.t))
+        results.append((x, never_rested(state.averaged(x)), state.t))
     assert_close(*results)
 
 
 def test_a_result_resumes(stored, fresh):
     result = stored["result"]
     assert (result.nit, result.status) == (7, ao.Status.DONE)
+    assert result.last is result.x
     assert_close(result.history, fresh["result"].history)
     resumed = minimize(result.x, optimizer=result.optimizer)
     assert_close(resumed.x, minimize(np.ones(3), policy=ao.Padam(lr=0.1)).x)
@@ -111,5 +120,6 @@ def test_a_result_resumes(stored, fresh):
 
 def test_an_estimator_predicts_and_trains_on(stored, fresh):
     estimators = stored["estimator"], fresh["estimator"]
+    assert estimators[0].get_params() == estimators[1].get_params()
     assert_close(*(each.predict_proba(X) for each in estimators))
     assert_close(*(each.partial_fit(X, LABELS).coefs_ for each in estimators))

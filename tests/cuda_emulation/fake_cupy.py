@@ -145,9 +145,13 @@ def empty(shape, dtype, order="C"):
     return ndarray(np.full(shape, np.nan, dtype, order))
 
 
-def asarray(value, dtype=None):
+def asarray(value, dtype=None, copy=None):
     if isinstance(value, ndarray):
-        return value if value.data.device_id == _devices[-1] else ndarray(value._memory.copy("K"))
+        return (
+            value
+            if value.data.device_id == _devices[-1] and not copy
+            else ndarray(value._memory.copy("K"))
+        )
     events.append(("upload", np.size(value)))
     host = np.array(value, dtype, order="K")
     if host.dtype.kind not in "biufc" and host.dtype.name != "bfloat16":

@@ -1,36 +1,19 @@
-"""The loop, its callbacks and its diagnostics."""
+"""The arguments of minimize, its steps and its result."""
 
-import itertools
 import pickle
-import re
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
 import numpy as np
 import pytest
 from matplotlib import pyplot
-from scipy.optimize import rosen, rosen_der
 
 import arrayopt as ao
 
 from ..ways import assert_close, assert_same
+from .problems import X, bowl, in_order, minimize, regression, to_rows, y
 
 matplotlib.use("agg")
-
-
-def bowl(x):
-    return np.sum((x - 1) ** 2), 2 * (x - 1)
-
-
-rng = np.random.default_rng(0)
-X = rng.standard_normal((50, 3))
-y = X @ [1, -2, 3] + 0.1 * rng.standard_normal(50)
-
-
-def regression(w, X, y):
-    residual = X @ w - y
-    return np.mean(residual**2), 2 * X.T @ residual / len(y)
 
 
 def sum_of_squares(residuals):
@@ -89,17 +72,24 @@ def test_it_is_a_loop_over_the_optimizer_in_any_library(way):
         run.step_live(fun(run.live)[1])
     assert_close(way.numpy(result.x), run.params)
     assert_same(way.numpy(x0), start)
-    assert (result.nit, result.nfev, result.success, result.history["loss"][0]) == (5, 6, True, 14)
+    assert (result.nit, result.nfev, result.success, result.history["loss"][0]) == (5, 6, False, 14)
 
 
 def test_forms_of_the_function_and_the_start():
     policy = ao.SGD(lr=0.25)
-    for x0 in ([3, 5], (3.0, 5), np.array([3, 5])):
-        assert_same(ao.minimize(bowl, x0, policy, jac=True, maxiter=1).x, np.array([2.0, 3]))
+    for x0 in ([1, 5], (1.0, 5), np.array([1, 5])):
+        assert_same(ao.minimize(bowl, x0, policy, jac=True, maxiter=1e0).x, np.array([2.0, 4]))
     result = ao.minimize(None, [0], policy, jac=lambda x, a: x - a, args=4, maxiter=1)
     assert (result.x, result.fun) == (1, None)
     assert ao.minimize(lambda x: x**2, [3], jac=lambda x: 2 * x, maxiter=0).fun == 9
-    assert ao.minimize(bowl, [0], jac=True).nit == 10_000
+    assert ao.minimize(bowl, [100], jac=True).nit == 10_000
+    for x0, shape in (([1], ()), (np.ones((1, 1)), (1,)), (1, (1,))):
+        scalar = ao.minimize(None, x0, policy, jac=lambda x, s=shape: np.ones(s), maxiter=4)
+        assert (scalar.x, scalar.x.shape) == (0, np.shape(x0))
+    assert ao.minimize(None, [1], policy, jac=lambda x: 2 * float(x[0]), maxiter=1).x == 0.5
+
+
+TIED = np.arange(3)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +104,10 @@ def test_forms_of_the_function_and_the_start():
         ({"x0": [np.nan]}, "x0 is not finite"),
         ({"batches": iter([])}, "batches is empty"),
         ({"maxiter": -1}, "maxiter=-1"),
+        ({"maxiter": 1.5}, "maxiter=1.5"),
+        ({"maxfev": 0}, "maxfev=0"),
+        ({"x0": [TIED, TIED]}, r"params\['0'\] and params\['1'\] share memory"),
+        ({"x0": {"a": TIED[:2], "b": TIED[1:]}}, "share memory"),
         ({"callbacks": [ao.EarlyStopping]}, "not a callback"),
         ({"optimizer": ao.Adam()}, "as the policy"),
         ({"optimizer": ao.Optimizer(ao.SGD()), "policy": ao.Adam()}, "only one"),
@@ -127,78 +121,20 @@ def test_bad_arguments(changes, message):
 @pytest.mark.parametrize(
     ("options", "minimum"),
     [
-        ({"bounds": (None, np.array([0.5, 2]))}, [0.5, 1]),
-        ({"bounds": (3, None)}, [3, 3]),
+        ({"bounds": (None, np.array([0.5, 4]))}, [0.5, 3]),
+        ({"bounds": (4, None)}, [4, 4]),
         ({"project": lambda x: x / np.linalg.norm(x)}, [0.5**0.5] * 2),
-        ({"lr_scale": [0, 1]}, [0, 1]),
-        ({"weight_decay": 2}, [0.5, 0.5]),
+        ({"lr_scale": [0, 1]}, [0, 3]),
+        ({"weight_decay": 2}, [1.5, 1.5]),
         ({"maximize": True, "bounds": (-2, 2)}, [-2, -2]),
     ],
 )
-def test_gtol_tests_the_projected_gradient(options, minimum):
-    result = ao.minimize(bowl, [0, 0.1], ao.SGD(lr=0.1, **options), jac=True, gtol=1e-9)
+@pytest.mark.parametrize("gtol", [1e-9, None])
+def test_both_tests_are_of_the_projected_gradient(options, minimum, gtol):
+    result = ao.minimize(bowl, [0, 0.1], ao.SGD(lr=0.1, **options), jac=True, gtol=gtol)
     assert result.success
     assert result.nit < 1000
-    assert_close(result.x, np.array(minimum), atol=1e-8)
-
-
-def test_an_unmet_gtol_is_no_success():
-    result = ao.minimize(bowl, [0], jac=True, gtol=1e-9, maxiter=3)
-    assert (result.success, result.status) == (False, ao.Status.NOT_CONVERGED)
-
-
-@pytest.mark.parametrize(
-    ("fun", "jac", "x0", "policy"),
-    [
-        (rosen, rosen_der, [-1.2, 1], ao.SGD(lr=1)),
-        (None, rosen_der, [-1.2, 1], ao.SGD(lr=1)),
-        (None, rosen_der, [-1.2, 1], ao.SGD(lr=1, nonfinite="propagate")),
-        (rosen, rosen_der, [-1.2, 1], ao.SGD(lr=1, nonfinite="skip")),
-        (lambda x: -x[0], lambda x: [-1], np.zeros(1, "f2"), ao.SGD(lr=500)),
-    ],
-)
-def test_divergence_gives_finite_parameters_and_says_so(fun, jac, x0, policy):
-    with np.errstate(all="ignore"):
-        result = ao.minimize(fun, x0, policy, jac=jac, maxiter=300)
-        np.testing.assert_equal(result.fun, fun and fun(result.x))
-    assert np.isfinite(result.x).all()
-    assert (result.success, result.status) == (False, ao.Status.DIVERGED)
-    assert "lower lr" in result.message
-
-
-def press_ctrl_c():
-    signal.raise_signal(signal.SIGINT)
-
-
-def raise_interrupt():
-    raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("interrupt", [press_ctrl_c, raise_interrupt])
-@pytest.mark.parametrize("where", ["fun", "step"])
-def test_an_interrupted_run_resumes_to_the_same_result(interrupt, where):
-    calls = itertools.count()
-
-    def maybe_interrupt(place):
-        if place == where and next(calls) == 9:
-            interrupt()
-
-    def fun(*arguments):
-        maybe_interrupt("fun")
-        return regression(*arguments)
-
-    def run(x, **options):
-        batches = ao.minibatches(X, y, batch_size=8, epochs=4, rng=3)
-        return ao.minimize(fun, x, jac=True, batches=batches, **options)
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    policy = ao.YellowFin(lr=lambda t: maybe_interrupt("step") or 1.0, accumulate=2)
-    first = run(np.zeros(3), policy=policy)
-    assert (first.status, first.success) == (ao.Status.INTERRUPTED, False)
-    resumed, straight = run(first.x, optimizer=first.optimizer), run(np.zeros(3), policy=policy)
-    assert_same((resumed.x, first.nit + resumed.nit), (straight.x, 28))
-    assert run(resumed.x, optimizer=resumed.optimizer).nit == 28
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert_close(result.x, np.array(minimum), atol=1e-7)
 
 
 def test_it_runs_outside_the_main_thread():
@@ -206,78 +142,11 @@ def test_it_runs_outside_the_main_thread():
         assert executor.submit(ao.minimize, bowl, [0], jac=True, maxiter=2).result().nit == 2
 
 
-def test_callbacks_see_a_loss_and_gradient_that_belong_to_x():
-    seen = []
-
-    def watch(run):
-        assert_same((run.loss, run.grad), bowl(run.x))
-        seen.append((run.step, run.epoch, run.optimizer.t))
-        return run.step == 3
-
-    batches = ao.minibatches(np.zeros(4), batch_size=2)
-    result = ao.minimize(lambda x, _: bowl(x), [0], jac=True, batches=batches, callbacks=[watch])
-    assert seen == [(1, 0, 1), (2, 1, 2), (3, 1, 3)]
-    assert (result.nit, result.status, result.message) == (3, 2, "Stopped by watch at step 3.")
-
-
-def test_early_stopping_restores_the_best_and_starts_afresh_each_run():
-    stop = ao.EarlyStopping(lambda x: abs(x[0] - 0.3), patience=4)
-    for _ in range(2):
-        result = ao.minimize(lambda x: (-x[0], [-1]), [0], ao.SGD(lr=0.1), jac=True, callbacks=stop)
-        assert_close((result.x, result.fun, result.nit), (0.3, -0.3, 7))
-
-
-def test_early_stopping_on_the_mean_loss_of_an_epoch():
-    batches, stop = ao.minibatches(X, y, batch_size=10, epochs=999), ao.EarlyStopping(tol=1e-3)
-    result = ao.minimize(
-        regression, [0] * 3, ao.Adam(lr=0.1), jac=True, batches=batches, callbacks=stop
-    )
-    assert result.success
-    assert result.nit % 5 == 0
-    assert result.nit < 500
-    assert_close(result.x, np.array([1, -2, 3]), atol=0.1)
-
-
-def test_reduce_on_plateau_lowers_every_rate():
-    policy = ao.Lookahead(ao.SGD(lr=1, groups={"a": {"lr": 4}, "b": ao.Adam(lr=8)}))
-    reduce, x0 = ao.ReduceOnPlateau(factor=0.5, patience=2, min_lr=0.3), dict.fromkeys("abc", 0.0)
-    result = ao.minimize(lambda x: (1.0, x), x0, policy, jac=True, maxiter=6, callbacks=reduce)
-    assert result.history["lr"].tolist() == [1, 1, 1, 0.5, 0.5, 0.3]
-    assert result.optimizer.policy.policy.groups == {"a": {"lr": 1}, "b": ao.Adam(lr=2)}
-    assert policy.policy.lr == 1
-    with pytest.raises(ValueError, match="is a schedule"):
-        ao.minimize(bowl, [0], ao.SGD(lr=ao.schedules.Constant(1)), jac=True, callbacks=reduce)
-
-
-def test_time_limit(monkeypatch):
-    monkeypatch.setattr("arrayopt.driver.callbacks.time.monotonic", itertools.count().__next__)
-    assert ao.minimize(bowl, [0], jac=True, callbacks=ao.TimeLimit(4)).nit == 4
-
-
-def test_a_crashed_run_resumes_from_its_checkpoint(tmp_path):
-    def run(x, *more, **options):
-        callbacks = [ao.Checkpoint(tmp_path / "run", every=3), *more]
-        batches = ao.minibatches(X, y, epochs=5)
-        return ao.minimize(regression, x, jac=True, batches=batches, callbacks=callbacks, **options)
-
-    with pytest.raises(ZeroDivisionError):
-        run([0] * 3, lambda run: 1 / (run.step - 8))
-    opt, x = ao.load(tmp_path / "run")
-    assert opt.t == 6
-    assert_same(run(x, optimizer=opt).x, run([0] * 3).x)
-    assert ao.load(tmp_path / "run")[0].t == 10
-
-
-def test_progress_shows_loss_rate_and_time_left(capsys):
-    ao.minimize(bowl, [0], ao.SGD(lr=0.25), jac=True, maxiter=2, progress=True)
-    assert re.search(r"2/2 \[[\d:]+<00:00.*loss=0.0625, lr=0.25", capsys.readouterr().err)
-
-
 def test_a_result_prints_pickles_and_plots():
     result = ao.minimize(bowl, np.zeros(1000), ao.YellowFin(), jac=True, maxiter=50)
     result = pickle.loads(pickle.dumps(result))
-    assert repr(result).startswith("  message: Took 50 steps.\n  success: True")
-    assert len(repr(result)) < 400
+    assert repr(result).startswith("  message: Took 50 steps, and has not converged.")
+    assert len(repr(result)) < 500
     assert {values.shape for values in result.history.values()} == {(50,)}
     figure = result.plot()
     assert [a.get_title() for a in figure.axes] == [
@@ -290,48 +159,6 @@ def test_a_result_prints_pickles_and_plots():
     pyplot.close(figure)
 
 
-def test_find_lr_suggests_a_rate_that_trains():
-    batches = ao.minibatches(100 * X, y, batch_size=10, epochs=1)
-    found = ao.find_lr(regression, [0] * 3, ao.SGD(), jac=True, batches=batches, low=1e-9)
-    assert 1e-6 < found.lr < 1e-4  # descent is stable below about 1e-4
-    figure = found.plot()
-    assert figure.axes[0].get_xscale() == "log"
-    pyplot.close(figure)
-    with pytest.raises(ValueError, match="fell at no rate"):
-        ao.find_lr(lambda x: (x[0], [-1]), [1], jac=True)
-
-
-def mixed_loss(p):
-    return np.sum(np.abs(p["z"] - 1j) ** 2) + np.sum(np.sin(p["w"])) + 1e3
-
-
-def mixed_gradient(p):
-    return {"z": 2 * (p["z"] - 1j), "w": np.cos(p["w"]), "unused": np.zeros(1)}
-
-
-@pytest.mark.parametrize(
-    ("path", "spoil", "message"),
-    [
-        ("z", np.conj, "is conjugated "),
-        ("z", lambda g: g / 2, "is half"),
-        ("w", np.negative, "has the wrong sign"),
-        ("w", lambda g: np.r_[g[:-1], 0], "is wrong"),
-        ("w", lambda g: g * np.nan, "is wrong"),
-        ("w", np.zeros_like, "is wrong"),
-        ("unused", np.ones_like, "is wrong"),
-    ],
-)
-def test_check_gradient_names_the_leaf(path, spoil, message):
-    x = {"z": np.array([1 + 2j, 3j], "c8"), "w": np.linspace(0, 1, 500, dtype="f4"), "unused": [0]}
-    assert ao.check_gradient(mixed_loss, mixed_gradient, x) < 1e-4
-
-    def spoilt(p):
-        return mixed_loss(p), mixed_gradient(p) | {path: spoil(mixed_gradient(p)[path])}
-
-    with pytest.raises(ValueError, match=rf"^grads\['{path}'\] {message}[^;]*$"):
-        ao.check_gradient(spoilt, True, x)
-
-
 def test_gtol_stops_at_the_first_step_at_which_every_entry_is_small():
     """Each entry is in turn the largest, and the last to become small is the least at first."""
     sizes = {"a": np.array([[100.0, 1], [0.1, 10]]), "b": np.array([0.01])}
@@ -340,3 +167,111 @@ def test_gtol_stops_at_the_first_step_at_which_every_entry_is_small():
         None, sizes, ao.SGD(lr=1), jac=lambda x: {k: (1 - shrinks[k]) * x[k] for k in x}, gtol=1e-6
     )
     assert result.nit == np.ceil(np.log(1e-6 / 0.001) / np.log(0.9))
+
+
+@pytest.mark.parametrize(
+    "options", [{"bounds": (1e-10, 1e-7)}, {"project": lambda x: np.clip(x, 1e-10, 1e-7)}]
+)
+@pytest.mark.parametrize("gtol", [1e-6, None])
+def test_a_narrow_feasible_set_is_not_taken_for_convergence(options, gtol):
+    def fun(x):
+        return ((x[0] - 3e-9) / 1e-8) ** 2, 2e16 * (x - 3e-9)
+
+    result = minimize(fun, [5e-8], ao.SGD(lr=2e-17, **options), gtol=gtol)
+    assert result.success
+    assert_close(result.x, 3e-9, 1e-6, 0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"bounds": (0.1, None)}, {"project": lambda x: np.maximum(x, 0.1)}]
+)
+def test_a_start_outside_the_constraints_is_brought_inside(options):
+    policy = ao.SGD(lr=0.1, **options)
+    first = minimize(lambda x: (x[0] - np.log(x[0]), 1 - 1 / x), [-1], policy, maxiter=1)
+    for arguments in ({"policy": policy}, {"optimizer": first.optimizer}):
+        result = minimize(lambda x: (x[0] - np.log(x[0]), 1 - 1 / x), [-1], **arguments)
+        assert result.success
+        assert_close((result.x, result.history["loss"][0]), (1, 0.1 - np.log(0.1)), 1e-7)
+
+
+def test_a_start_that_project_cannot_take_stays():
+    policy = ao.SGD(lr=0.1, project=lambda x: x / np.linalg.norm(x))
+    assert_close(ao.minimize(bowl, [0, 0], policy, jac=True).x, 0.5**0.5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "accumulate"), [([1, 2, 3], 1, 4), ([0, 0, 0, 8], 3, 2)]
+)
+def test_a_short_group_or_batch_counts_by_its_rows(way, rows, batch_size, accumulate):
+    def fun(x, rows):
+        return to_rows(way.numpy(x), rows)[0], x - float(rows.mean())
+
+    policy, batches = ao.SGD(lr=1, accumulate=accumulate), in_order(rows, batch_size=batch_size)
+    result = minimize(fun, way.arrays(np.zeros(1)), policy, batches=batches)
+    assert (result.success, result.nit, result.optimizer.t) == (True, 1, 1)
+    assert_close((way.numpy(result.x), result.history["loss"]), (2, np.mean(np.square(rows)) / 2))
+
+
+def test_accumulating_equals_large_batches_in_every_count():
+    def run(batch_size, accumulate, **arguments):
+        steps, policy = [], ao.YellowFin(accumulate=accumulate, clip_norm=3.0)
+        callbacks = [ao.ReduceOnPlateau(patience=1, tol=1, every=2), lambda r: steps.append(r.step)]
+        batches = ao.minibatches(X, y, batch_size=batch_size, epochs=9)
+        result = minimize(
+            regression, [0] * 3, policy, batches=batches, callbacks=callbacks, **arguments
+        )
+        return result.x, result.nit, result.history, np.array(steps)
+
+    assert_close(run(7, 4), run(28, 1))
+    assert_close(run(7, 4, maxiter=7), run(28, 1, maxiter=7))
+    assert run(7, 4, maxiter=7)[1] == 7
+
+
+@pytest.mark.parametrize("position", [0, 2, 4])
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("container", [lambda batches: batches, list])
+def test_skipped_batches_do_not_count(position, accumulate, container):
+    def run(rows):
+        seen, policy = [], ao.SGD(lr=0.3, nonfinite="skip", accumulate=accumulate)
+        callbacks = [ao.EarlyStopping(patience=99), lambda run: seen.append((run.step, run.loss))]
+        batches = container(in_order(rows, epochs=6))
+        result = minimize(to_rows, [9], policy, batches=batches, callbacks=callbacks)
+        assert result.success
+        return result.x, result.fun, result.nit, result.history, np.array(seen)
+
+    assert_same(run(np.insert([1.0, 2, 3, 4], position, np.nan)), run([1, 2, 3, 4]))
+
+
+@pytest.mark.parametrize(
+    "policy", [ao.SGD(lr=0.1, average="uniform"), ao.ScheduleFreeAdamW(lr=0.1)], ids=repr
+)
+def test_the_average_is_the_answer_and_what_validation_sees(way, policy):
+    def fun(x):
+        return bowl(way.numpy(x))[0], 2 * (x - 3)
+
+    run, averages, seen = way.start(policy, np.zeros(2)), [], []
+    for _ in range(6):
+        run.step(2 * (run.params - 3))
+        averages.append(run.averaged())
+    reduce = ao.ReduceOnPlateau(lambda x: seen.append(way.numpy(x)) or 0.0)
+    result = minimize(fun, way.arrays(np.zeros(2)), policy, maxiter=6, callbacks=reduce)
+    assert_close((seen, *way.numpy((result.x, result.last))), (averages, averages[-1], run.params))
+    assert_close((result.fun, way.numpy(result.jac)), bowl(averages[-1]))
+
+
+@pytest.mark.parametrize("maxfev", [1, 2, 3, 4, 9, 40, 41, 42])
+@pytest.mark.parametrize("options", [{}, {"average": 0.1}, {"accumulate": 3}], ids=str)
+@pytest.mark.parametrize("batches", [None, in_order([3, 3], epochs=99), [()] * 99], ids=type)
+@pytest.mark.parametrize("callbacks", [[], [ao.EarlyStopping(patience=99)]], ids=len)
+def test_maxfev_is_never_exceeded(maxfev, options, batches, callbacks):
+    calls = []
+
+    def fun(x, *_):
+        calls.append(x)
+        return bowl(x)
+
+    policy = ao.SGD(lr=0.4, **options)
+    result = minimize(fun, [0], policy, maxfev=maxfev, batches=batches, callbacks=callbacks)
+    assert len(calls) == result.nfev <= maxfev
+    assert result.success or ("maxfev" in result.message and result.nfev >= maxfev - 2)
+    assert result.fun == bowl(result.x)[0] or not calls

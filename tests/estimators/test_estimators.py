@@ -1,6 +1,9 @@
 """The scikit-learn estimators."""
 
+import copy
 import importlib
+import pickle
+import signal
 
 import joblib
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 import scipy.sparse
 from sklearn import clone, config_context, neural_network
 from sklearn.datasets import load_breast_cancer, load_digits, load_iris
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import Pipeline
@@ -161,6 +164,9 @@ def test_a_diverging_fit_is_an_error_and_leaves_no_model():
         (lambda m: m.partial_fit(X, y + 1), "not among"),
         (lambda m: m.partial_fit(X, y, classes=[0, 1, 2, 3]), "differs"),
         (lambda m: m.set_params(hidden_layer_sizes=7).partial_fit(X, y), "cannot go on"),
+        (lambda m: m.set_params(class_weight="balanced").partial_fit(X, y), "only a part"),
+        (lambda m: m.set_params(class_weight={0: -1}).fit(X, y), "not negative"),
+        (lambda m: m.set_params(class_weight="equal").fit(X, y), "class_weight"),
         (lambda m: clone(m).partial_fit(X, y), "classes must be passed"),
     ],
 )
@@ -196,3 +202,99 @@ def test_data_stays_on_its_device_under_array_api_dispatch(library, target, monk
     else:
         assert predicted.device == data.device
         assert_close(way.numpy(predicted), expected.predict(X))
+
+
+INTERCEPT = {"hidden_layer_sizes": (), "alpha": 0, "n_iter_no_change": np.inf, "random_state": 0}
+FALLING = ao.SGD(lr=ao.schedules.InverseTime(0.5, 0.05))
+
+
+def test_a_sample_weighs_against_all_others_and_not_against_its_batch():
+    zeros, targets, weights = np.zeros((2, 1)), np.array([0.0, 1]), np.array([1, 4])
+    whole = MLPRegressor(optimizer=FALLING, batch_size=1, max_iter=300, **INTERCEPT)
+    online = clone(whole)
+    for i in [0, 1] * 300:
+        online.partial_fit(zeros[[i]], targets[[i]], weights[[i]])
+    for model in (whole.fit(zeros, targets, weights), online):
+        assert_close(model.intercepts_[0], 0.8, atol=0.01)
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {"a": 3, "b": 0.5}])
+@pytest.mark.parametrize("weights", [None, 1 + np.arange(110) % 3])
+def test_class_weights_give_scikit_learns_logistic_regression(class_weight, weights):
+    data = X[:110], np.array(["c", "a", "b"])[y[:110]], weights
+    settings = INTERCEPT | {"alpha": 1, "max_iter": 3000, "class_weight": class_weight}
+    ours = MLPClassifier(optimizer=ao.YellowFin(), **settings).fit(*data)
+    theirs = LogisticRegression(tol=1e-10, class_weight=class_weight).fit(*data)
+    assert_close(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
+
+
+def test_class_weights_in_partial_fit_and_for_several_labels():
+    model = MLPClassifier(4, max_iter=2, random_state=0)
+    weighted = clone(model).set_params(class_weight={2: 9, 1: 2})
+    weighted.partial_fit(X[:99], y[:99], classes=[0, 1, 2])
+    assert_same(weighted.coefs_, model.partial_fit(X[:99], y[:99], 1 + y[:99], [0, 1, 2]).coefs_)
+    labels = TARGETS["multi-label"][1]
+    weighted.set_params(class_weight=[{0: 1, 1: 5}, {0: 1, 1: 1}, {0: 1, 1: 1}]).fit(X, labels)
+    assert_same(weighted.coefs_, model.fit(X, labels, 1 + 4 * labels[:, 0]).coefs_)
+
+
+@pytest.mark.parametrize("accumulate", [2, 3, 99])
+def test_accumulating_equals_a_larger_batch(accumulate):
+    def fit(size, count):
+        model = MLPRegressor(4, optimizer=ao.Adam(accumulate=count), batch_size=size, alpha=5)
+        model.set_params(max_iter=4, random_state=0).fit(X, y, sample_weight=1 + y)
+        return model.coefs_, model.loss_curve_, model.optimizer_.t
+
+    assert_close(fit(16, accumulate), fit(16 * accumulate, 1))
+
+
+@pytest.mark.parametrize(
+    "policy", [ao.Adam(lr=0.1, average="uniform"), ao.ScheduleFreeAdamW(lr=0.1)], ids=repr
+)
+def test_the_weights_are_the_average_and_training_goes_on_from_the_iterate(policy):
+    model = MLPRegressor(optimizer=policy, max_iter=5, **INTERCEPT)
+    start = clone(model).set_params(optimizer=ao.SGD(lr=0)).fit(X, y)
+    params, opt = [start.coefs_[0], start.intercepts_[0]], ao.Optimizer(policy)
+    stepwise = clone(model)
+    for _ in range(5):
+        errors = (X @ params[0] + params[1] - y[:, None]) / len(y)
+        opt.step(params, [X.T @ errors, errors.sum(axis=0)])
+        stepwise = pickle.loads(pickle.dumps(stepwise.partial_fit(X, y)))
+    for each in (model.fit(X, y), stepwise):
+        assert_close([*each.coefs_, *each.intercepts_], opt.averaged(params))
+
+
+def test_a_warm_start_that_does_worse_or_diverges_keeps_the_best_weights():
+    model = MLPRegressor(8, early_stopping=True, warm_start=True, random_state=0)
+    model.set_params(optimizer__lr=0.03).fit(X, y)
+    before = copy.deepcopy((model.coefs_, model.best_validation_score_))
+    model.set_params(optimizer__lr=30, max_iter=3).fit(X, y)
+    assert_same((model.coefs_, model.best_validation_score_), before)
+    with pytest.raises(ValueError, match="diverged"):
+        model.set_params(optimizer__lr=1e300).fit(X, y)
+    assert_same(model.coefs_, before[0])
+
+
+def test_the_default_policy_takes_nested_parameters():
+    model = MLPClassifier().set_params(optimizer__lr=0.01)
+    assert (model.optimizer, MLPClassifier().optimizer) == (ao.Adam(lr=0.01), None)
+    assert model.set_params(optimizer=None, optimizer__beta1=0).optimizer == ao.Adam(beta1=0)
+
+
+def test_a_fit_that_blows_up_without_overflow_says_so():
+    with pytest.warns(ConvergenceWarning, match="blew up"):
+        MLPRegressor((), optimizer=ao.SGD(lr=2), random_state=0).fit(X, y)
+
+
+def test_ctrl_c_leaves_a_model_that_predicts():
+    def rate(t):
+        if t == 3:
+            signal.raise_signal(signal.SIGINT)
+        return 0.01
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    model = MLPRegressor(optimizer=ao.Adam(lr=rate), random_state=0)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, y)
+    expected = MLPRegressor(optimizer=ao.Adam(lr=0.01), random_state=0, max_iter=4).fit(X, y)
+    assert_same(model.predict(X), expected.predict(X))

@@ -98,13 +98,18 @@ def test_muon_with_many_cubic_steps_gives_the_polar_factor():
     assert_close(FUSED.start(policy, 0 * g).step(g), -u @ vt)
 
 
-@pytest.mark.parametrize(
-    "leaf", [np.ones(3), np.ones((2, 2, 2)), np.ones((2, 2), complex)], ids=np.ndim
-)
+def test_muon_steps_filters_as_a_matrix_with_a_row_for_each(way):
+    [x], grads = random_run(0, [(4, 3, 2, 2)], 3)
+    flat = way.trajectory(ao.Muon(lr=0.1), x.reshape(4, 12), [g.reshape(4, 12) for [g] in grads])
+    filters = way.trajectory(ao.Muon(lr=0.1), np.asfortranarray(x), [g for [g] in grads])
+    assert_close(filters[-1].reshape(4, 12), flat[-1])
+
+
+@pytest.mark.parametrize("leaf", [np.ones(3), np.ones(())], ids=np.ndim)
 def test_muon_points_to_groups_for_what_is_not_a_matrix(way, leaf):
     params = {"a": np.ones((2, 2)), "b": leaf}
     run = way.start(ao.Muon(), params)
-    with pytest.raises(ValueError, match=r"params\['b'\]: Muon steps only real matrices.*groups="):
+    with pytest.raises(ValueError, match=r"params\['b'\]: Muon steps only matrices.*groups="):
         run.step(params)
     assert_same(run.params, params)
 

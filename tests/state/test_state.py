@@ -72,7 +72,7 @@ def test_assigning_t_moves_schedules_and_leaves_a_resting_leafs_count():
     opt.step(x, [0.0, None])
     opt.t = 10**6
     assert_close(opt.step(x, [1.0, 1.0]), [-0.01 / 0.001**0.5, -0.1], 1e-6)
-    assert_close(opt.averaged(x), [x[0] / 2, x[1]])
+    assert_close(opt.averaged(x), [x[0] / 2, x[1] / 2])
     with pytest.raises(ValueError, match="t=-1"):
         opt.t = -1
     with pytest.raises(AttributeError):

@@ -94,6 +94,16 @@ def check_refusals(parallel, policy):
     assert_same((x, opt.skipped, opt.t), (before, 1, 2))
 
 
+def check_weights():
+    opt, x = ao.Optimizer(ao.SGD(lr=1, accumulate=3), comm=WORLD, parallel="data"), np.zeros(1)
+    opt.step(x, [8 if IS_LAST else 0], weight=1 if IS_LAST else 3 / (SIZE - 1))
+    opt.step(x, [np.nan], weight=0)
+    opt.step(x, [7 if IS_LAST else np.nan], weight=1 if IS_LAST else 0)
+    assert_close((opt.flush(x), opt.t), (-3, 1))
+    with pytest.raises(ValueError, match="weight=-1"):
+        opt.step(x, [1], weight=-1 if IS_LAST else 1)
+
+
 def check_special_cases():
     with pytest.raises(ValueError, match="starting values"):
         ao.Optimizer(ao.SGD(), comm=WORLD, parallel="data").step(np.full(1, 1.0 * RANK), [1])
@@ -127,6 +137,7 @@ if __name__ == "__main__":
     for parallel in ("data", "sharded"):
         for policy in (ao.Adam(), ao.YellowFin(clip_norm=1), ao.LAMB()):
             check_refusals(parallel, policy)
+    check_weights()
     check_special_cases()
     check_the_documented_traffic()
     print("finished")

@@ -1,4 +1,4 @@
-"""Real runs under mpiexec. Each rank runs the checks in mpi_checks.py."""
+"""Real runs under mpiexec. Each rank runs the checks in a folder's mpi_checks.py."""
 
 import importlib.util
 import shutil
@@ -27,8 +27,9 @@ def mpiexec(ranks, *arguments):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_equal_one_process(ranks, tmp_path):
-    assert mpiexec(ranks, "-m", "tests.step.mpi_checks", tmp_path).count("finished") == ranks
+@pytest.mark.parametrize("folder", ["step", "driver"])
+def test_ranks_equal_one_process(ranks, folder, tmp_path):
+    assert mpiexec(ranks, "-m", f"tests.{folder}.mpi_checks", tmp_path).count("finished") == ranks
 
 
 def test_the_example():

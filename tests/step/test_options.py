@@ -1,5 +1,7 @@
 """The options that every policy takes, each against plain NumPy around the bare rule."""
 
+import pickle
+
 import numpy as np
 import pytest
 from array_api_compat import array_namespace
@@ -188,9 +190,22 @@ def test_averaging_may_begin_in_mid_run(way):
     run.step(10.0)
     run.policy.average = "uniform"
     run.step(1.0), run.step(None), run.step(3.0)
-    assert_close(run.averaged(), -12.5)
+    assert_close(run.averaged(), (-11 - 11 - 14) / 3)
 
 
 def test_averaged_needs_the_option():
     with pytest.raises(ValueError, match="keeps no average"):
         ao.Optimizer(ao.SGD()).averaged(np.zeros(1))
+
+
+@pytest.mark.parametrize("decay", ["uniform", 0.5])
+def test_a_leaf_that_rests_goes_on_into_its_average(way, decay):
+    run, iterates = way.start(ao.SGD(lr=1, average=decay), [0.0, 0.0, 0.0]), []
+    for t, rests in enumerate(["c", "c", "ac", *["a"] * 3, "ab", "abc", "b", "", ""]):
+        if t == 5 and way.library == "numpy":
+            before, run.holder = run.averaged(), pickle.loads(pickle.dumps(run.holder))
+            assert_close(run.averaged(), before)
+        iterates.append(run.step([None if name in rests else 1.0 for name in "abc"]))
+        weights = (1 if decay == "uniform" else decay) ** np.arange(t, -1.0, -1)
+        expected = list(np.average(iterates, axis=0, weights=weights))
+        assert_close(run.averaged(), expected)
