@@ -148,7 +148,7 @@ class Options:
         return self._bound(0, 1), self._bound(1, -1)
 
     def _bound(self, entry: int, inwards: int) -> Traced | None:
-        trace, dtype, limit = self.trace, self.dtype, self.policy.bounds[entry]
+        trace, dtype, limit = self.trace, part_dtype(self.dtype), self.policy.bounds[entry]
         stream = trace.columns.get(str(Setting("bounds", entry)))
         if limit is None or dtype == "float64" or (stream and stream.dtype == dtype):
             return limit
@@ -167,7 +167,7 @@ class Options:
         change = self.rounded(change)
         reached = self.rounded(self.stored_x + change)
         back = self.xp.sign(self.bounded(reached) - reached)
-        return change + back * abs(change) * EPSILONS[self.dtype]
+        return change + back * abs(change) * EPSILONS[part_dtype(self.dtype)]
 
     def free_part(self, x: Traced, g: Traced) -> Traced:
         """Of a gradient, what neither a zero `lr_scale` nor a bound keeps x from following."""

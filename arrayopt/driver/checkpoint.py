@@ -14,7 +14,7 @@ from .._policy.ranges import NOT_NEGATIVE, Choice, Integers
 from .audience import name_of
 from .extras import Extras
 from .history import VAST
-from .loop import Loop
+from .loop import Loop, Outcome
 from .points import is_finite
 from .policy_edits import edits_to
 from .resuming import complete_progress
@@ -108,6 +108,7 @@ class FileKeeper:
 
     def __init__(self, loop: Loop, targets: list[Target], extras: Extras, record: dict[str, Any]):
         self._loop, self._targets, self._extras, self._record = loop, targets, extras, record
+        self.has_withheld = False
         self._changes_to_repeat = record.get("changed")
         self._watches_callbacks = extras and (loop.audience.callbacks or self._changes_to_repeat)
         if loop.point.batch:  # the coming batch was evaluated already, to identify the function
@@ -150,16 +151,21 @@ class FileKeeper:
         if due := [target for target in self._targets if target.is_due(step, first_step)]:
             self._write(due)
 
-    def at_end(self, is_error: bool) -> None:
+    def at_end(self, outcome: Outcome) -> None:
         if self._loop.progress.position != self._position:  # an exception came right after a step
             self.before_batch()
         marker, team = self._marker(), self._loop.team
-        if team.any(not is_error or marker != self._first_marker):
-            self._write([target for target in self._targets if team.any(target.marker != marker)])
+        if team.any(outcome != "error" or marker != self._first_marker):
+            behind = [target for target in self._targets if team.any(target.marker != marker)]
+            self._write(behind, is_sound=outcome == "success")
 
-    def _write(self, targets: list[Target]) -> None:
+    def _write(self, targets: list[Target], is_sound: bool = False) -> None:
         loop = self._loop
-        if not targets or loop.team.any(bool(loop.blow_up(VAST)) or not is_finite(loop.point.x)):
+        if not targets:
+            return
+        has_blown_up = not is_sound and bool(loop.blow_up(VAST))
+        self.has_withheld = loop.team.any(has_blown_up or not is_finite(loop.point.x))
+        if self.has_withheld:
             return
         complete_progress(loop)
         loop.optimizer.extra[KEY] = self._record | {

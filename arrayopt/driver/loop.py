@@ -1,7 +1,7 @@
 """The one training loop: evaluate, decide whether to stop, step."""
 
 import math
-from typing import Protocol
+from typing import Literal, Protocol
 
 from .._arrays.types import Tree
 from .._policy.policy import ascends
@@ -19,15 +19,20 @@ from .signals import Signals
 from .solver import Solver, averages
 from .stepper import Stepper
 
+Outcome = Literal["error", "unjudged", "success"]
+
 
 class Keeper(Protocol):
     """Keeps a run in files, from which it can start again."""
+
+    has_withheld: bool
+    """Whether it left out the last save, as the run seemed to have blown up."""
 
     def before_batch(self) -> None: ...
     def before_callbacks(self) -> None: ...
     def after_callbacks(self) -> None: ...
     def between_steps(self) -> None: ...
-    def at_end(self, is_error: bool) -> None: ...
+    def at_end(self, outcome: Outcome) -> None: ...
 
 
 class Loop:
@@ -60,7 +65,7 @@ class Loop:
             ending = endings.interrupted(self.run.step, "Ctrl-C")
         except BaseException:
             if keeper:
-                keeper.at_end(is_error=True)
+                keeper.at_end("error")
             raise
         if not self.team.all(is_finite(self.point.x)):
             step, x = self.stepper.finite
@@ -68,7 +73,7 @@ class Loop:
             cause = f"the parameters overflowed, so x is from step {step}"
             return endings.diverged(self.run.step, cause)
         if keeper and ending.status is not Status.DIVERGED:
-            keeper.at_end(is_error=False)
+            keeper.at_end("unjudged")
         return ending
 
     def _start(self) -> None:

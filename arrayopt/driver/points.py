@@ -92,7 +92,7 @@ def is_finite(tree: Tree) -> bool:
 
 def largest_entry(x: Tree) -> float:
     sizes = (np.abs(to_numpy(each)).max(initial=0) for each in optree.tree_leaves(x))
-    return float(max(sizes))
+    return float(np.max([0, *sizes]))
 
 
 def dense_gradients(x: Tree, grads: Tree) -> list[Array]:
@@ -106,6 +106,8 @@ def checksum(x: Tree) -> int:
     """Of the paths and the values, which are the same whatever holds them."""
     model, total = Model(x), 0
     for leaf, array in sorted(zip(model.leaves, model.arrays, strict=True), key=lambda p: p[0][0]):
-        values = to_numpy(array).astype("float32" if leaf.dtype == "bfloat16" else leaf.dtype)
+        values = to_numpy(array).astype(
+            "float32" if leaf.dtype == "bfloat16" else leaf.dtype, copy=False
+        )
         total = zlib.crc32(values.ravel().data, zlib.crc32(repr(leaf[:2]).encode(), total))
     return total

@@ -13,7 +13,7 @@ KEY = "minimize"
 
 @dataclass
 class Progress:
-    """docs/checkpoints.md lists these fields as part of the file format."""
+    """These fields are part of the checkpoint format, so a change to them needs a migration."""
 
     batches: Signature | None = None
     first_step: int = 0

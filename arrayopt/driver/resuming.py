@@ -9,7 +9,8 @@ from .endings import Ending
 from .feeds import Feed, Signature
 from .history import History
 from .loop import Loop
-from .points import checksum, copy_of, restored
+from .objective import Point
+from .points import checksum, copy_of, dense_gradients, largest_entry, restored
 from .progress import Progress
 from .result import Status
 from .solver import Solver
@@ -64,19 +65,24 @@ def has_another_function(
         return False
     (position, expected), progress.check = progress.check, None
     objective.evaluate(point, batch := feed.at(position))
-    found, first = point.own_loss, History(0).trend(dict(progress.trend)).first_loss
+    found, first = _fingerprint(point), History(0).trend(dict(progress.trend)).first_loss
     # Another machine rounds otherwise, which near a loss of 0 is not relative to the loss.
     slack = 1e-9 * abs(first - expected) if math.isfinite(first) else 0.0
-    is_other = not team.all(
-        found is None or math.isclose(found, expected, rel_tol=1e-5, abs_tol=slack)
-    )
+    is_other = not team.all(math.isclose(found, expected, rel_tol=1e-5, abs_tol=slack))
     if is_other and is_noise_same and objective.count < objective.maxfev:
         objective.evaluate(point, batch)
-        is_other, point.batch = team.all(point.own_loss == found), None
+        is_other, point.batch = team.all(_fingerprint(point) == found), None
     coming = progress.accepted if feed.has_ended(progress.position) else progress.position
     if feed.has_batches and position != coming:
         point.batch = None
     return is_other
+
+
+def _fingerprint(point: Point) -> float:
+    """This rank's loss or, if it has none, the size of its gradient."""
+    if point.own_loss is not None:
+        return float(point.own_loss)
+    return largest_entry(dense_gradients(point.x, point.grads))
 
 
 def complete_progress(loop: Loop) -> None:
@@ -84,8 +90,8 @@ def complete_progress(loop: Loop) -> None:
     point, loop.progress.check = loop.point, None
     loop.progress.unheard = list(map(name_of, loop.audience.unheard))
     loop.progress.attach(loop.optimizer)  # a callback may have reset it
-    if point.batch and loop.feed.is_repeatable and math.isfinite(point.loss or 0):
-        loop.progress.check = point.batch.position, point.own_loss or 0.0
+    if point.batch and loop.feed.is_repeatable and math.isfinite(found := _fingerprint(point)):
+        loop.progress.check = point.batch.position, found
     loop.history.trend(loop.progress.trend)
 
 
@@ -97,5 +103,9 @@ def leave(loop: Loop, ending: Ending, answer: Tree) -> None:
     progress.is_over = is_used_up and not loop.feed.is_repeatable
     if answer is not last:
         progress.last, progress.checksums = copy_of(last), [checksum(answer), checksum(last)]
-    elif progress.memories or settings_of(loop.optimizer.policy).is_constrained:
+    elif (
+        progress.memories
+        or progress.start is not None
+        or settings_of(loop.optimizer.policy).is_constrained
+    ):
         progress.checksums = [checksum(last)]

@@ -29,10 +29,11 @@ def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
     if team.is_parallel and team.all(bool(point.batch)):
         mean = optimizer.mean_gradient(point.x, point.grads, weight=point.own_weight)
         point.grads = copy_of(mean)
+    if success and loop.keeper and loop.keeper.has_withheld:
+        loop.keeper.at_end("success")
     leave(loop, ending, point.x)
 
-    skipped = f" It skipped {optimizer.skipped} gradients." if optimizer.skipped else ""
-    run.status, run.message = ending.status, ending.message + skipped
+    run.status, run.message = ending.status, ending.message + _remarks(loop)
     loop.audience.tell("finish", run, point)
     team.gather(None)  # the exchange that a rank which has just failed would join
     return Result(
@@ -48,6 +49,12 @@ def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
         optimizer=optimizer,
         last=loop.point.x,
     )
+
+
+def _remarks(loop: Loop) -> str:
+    skipped, has_withheld = loop.optimizer.skipped, loop.keeper and loop.keeper.has_withheld
+    remarks = f" It skipped {skipped} gradients." if skipped else ""
+    return remarks + (" It has not been saved since its loss soared." if has_withheld else "")
 
 
 def _evaluated(loop: Loop, x: Tree) -> Point:

@@ -181,7 +181,7 @@ def test_the_same_script_ends_like_the_unbroken_run(script, mishaps, order):
 @given(
     scripts(["none", "shuffled", "fixed"], st.just(False)),
     troubles("SIGINT", "second Ctrl-C", "maxiter"),
-    st.sampled_from(["x", "last", "pickle", "file"]),
+    st.sampled_from(["x", "last", "pickle", "file", "checkpoint"]),
     st.randoms(),
 )
 def test_a_result_resumes_to_the_unbroken_run(script, trouble, handover, order):
@@ -193,7 +193,7 @@ def test_a_result_resumes_to_the_unbroken_run(script, trouble, handover, order):
             if trouble.kind == "maxiter"
             else {"trouble": trouble}
         )
-        first = script.run(order, **cut)[0]
+        first = script.run(order, file=file if handover == "checkpoint" else None, **cut)[0]
         first = (
             pickle.loads(pickle.dumps(first))
             if handover == "pickle" and not script.options["project"]
@@ -202,6 +202,7 @@ def test_a_result_resumes_to_the_unbroken_run(script, trouble, handover, order):
         optimizer, x = first.optimizer, first.last if handover == "last" else first.x
         if handover == "file":
             ao.save(file, optimizer, x)
+        if file.exists():
             optimizer, x = ao.load(file, optimizer.policy)
     rest = {"maxiter": 20 - first.nit} if script.limits else {}
     second = script.run(order, x, optimizer=optimizer, **rest)[0]

@@ -250,3 +250,21 @@ def test_a_job_of_version_0_1_goes_on_from_its_file(file):
     assert_close((resumed.x, resumed.nit), (unbroken.x, 25))
     assert np.isnan(resumed.history["loss"][:5]).all()
     assert_close(resumed.history["loss"][6:], unbroken.history["loss"][6:])
+
+
+def test_a_loss_that_soars_on_purpose_is_saved_once_the_run_has_converged(file):
+    offset = [0]
+
+    def fun(x):
+        return bowl(x)[0] + offset[0], bowl(x)[1]
+
+    def run(maxiter):
+        callbacks = [
+            ao.Checkpoint(file, 20, resume=False),
+            lambda r: offset.insert(0, 1e9 * (r.step > 25)),
+        ]
+        return minimize(fun, [0], ao.SGD(lr=0.05), maxiter=maxiter, callbacks=callbacks)
+
+    assert (run(50).message.endswith("since its loss soared."), ao.load(file)[0].t) == (True, 20)
+    offset.insert(0, 0)
+    assert (run(300).success, ao.load(file)[0].t) == (True, 300)

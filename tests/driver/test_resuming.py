@@ -88,3 +88,14 @@ def test_the_best_of_another_function_is_forgotten(batches):
 
     first = run([5], 0, policy=ao.SGD(lr=0.25, average=0.1))
     assert_close(run(first.x, 7, optimizer=first.optimizer).x, 7, 1e-6)
+
+
+@pytest.mark.parametrize("has_loss", [False, True])
+def test_a_run_goes_on_after_its_model_has_grown(has_loss):
+    def run(x, **arguments):
+        fun = (lambda x: bowl(x)[0]) if has_loss else None
+        return ao.minimize(fun, x, jac=lambda x: bowl(x)[1], **arguments)
+
+    first = run([0], policy=ao.Adam(lr=0.1), maxiter=5)
+    first.optimizer.map_state("", lambda array: np.pad(array, 1))
+    assert run(np.r_[3, first.x, 3], optimizer=first.optimizer).success

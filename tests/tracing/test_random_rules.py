@@ -102,6 +102,8 @@ class Reference:
         if not self.held:
             self.move([leaf for leaf in self.leaves if leaf.gradients])
             self.t += 1
+            for leaf in self.leaves:
+                leaf.iterates.append(leaf.x)
         return [leaf.x for leaf in self.leaves]
 
     def move(self, leaves):
@@ -124,7 +126,6 @@ class Reference:
                 x = leaf.slow = (leaf.slow + x) / 2
             x = np.clip(x, *policy.bounds) if policy.bounds else x
             leaf.x = policy.project(x) if policy.project else x
-            leaf.iterates.append(leaf.x)
         if leaves:
             self.shared = self.shared[0] + 1, leaves[0].state[-1]
 
