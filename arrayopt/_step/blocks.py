@@ -79,12 +79,15 @@ def form_blocks(
     number_of_case = dict.fromkeys(cases, 0)
     number_of_cohort: dict[tuple[object, ...], int] = {}
     rows: dict[BlockKind, dict[int, int]] = {}
+    without_gradients: dict[tuple[int, Columns], BlockKind] = {}
     for case in number_of_case:
         kind, old, is_missing = case
         cohort, moves = state.cohorts[old], kind.takes_gradients and not is_missing
         if not moves and cohort.moves and state.held.gradients and not kind.recipe.static.frozen:
             # It still steps, on the gradients that it has accumulated.
-            kind = kind.with_columns(tuple(s for s in kind.recipe.columns if s.name != G))
+            columns = tuple(s for s in kind.recipe.columns if s.name != G)
+            # One block for them all, however they came to be planned, as its sums round as one.
+            kind = without_gradients.setdefault((kind.store, columns), kind.with_columns(columns))
             moves, holds_again = True, False
         counts, values = cohort.counts_after(elapsed), state.values[cohort.key]
         identity = moves and kind, cohort.group, counts, kind.tuner or as_key(values)

@@ -170,6 +170,8 @@ class Loop:
         is_cut_from_endless = self.feed.length is None and self.run.step >= self.last_step
         if is_cut_from_endless or self.feed.has_ended(progress.position):
             limit = None
+        if limit and limit.status is Status.INTERRUPTED:
+            return limit  # the callbacks will see this step on the coming batch, if it is resumed
         if not limit and self.optimizer.held and (ending := stepper.take(None, self._signals)):
             return ending
         if stepper.accepted and self.evaluates_last_step:

@@ -17,7 +17,7 @@ from .objective import Objective, UserFunction
 from .points import is_finite, starting_point
 from .restart import Restart
 from .result import Result, Status
-from .resuming import resumed_loop
+from .resuming import kept_on_error, resumed_loop
 from .signals import Signals
 from .solver import GradientSolver
 from .team import Team
@@ -68,12 +68,12 @@ def minimize(
 
         solver, feed = GradientSolver(optimizer, objective, gtol), feed_of(batches, team)
         audience = Audience([ProgressBar()] * bool(progress) + chosen)
-        restart = Restart(checkpoints, solver, feed, x) if checkpoints else None
-        loop = restart.loop(audience) if restart else resumed_loop(solver, feed, audience, x)
-        optimizer.extra.pop(KEY, None)
-        loop.last_step = loop.history.origin + steps
-        loop.stops_when_converged = gtol is not None or (batches is None and maxiter is None)
-        with Signals(takes_sigterm=bool(checkpoints)) as signals:
+        with Signals(takes_sigterm=bool(checkpoints)) as signals, kept_on_error(optimizer):
+            restart = Restart(checkpoints, solver, feed, x) if checkpoints else None
+            loop = restart.loop(audience) if restart else resumed_loop(solver, feed, audience, x)
+            optimizer.extra.pop(KEY, None)
+            loop.last_step = loop.history.origin + steps
+            loop.stops_when_converged = gtol is not None or (batches is None and maxiter is None)
             ending = loop.until_the_end(signals)
             if restart and ending.status not in (Status.INTERRUPTED, Status.DIVERGED):
                 restart.refuse_a_finished_run_from_another_x0(loop)

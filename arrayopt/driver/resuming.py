@@ -1,8 +1,11 @@
 """Picking a run up where an earlier call left it, and leaving it for the next."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 from .._arrays.types import Tree
+from .._optimizer import Optimizer
 from .._policy.settings import settings_of
 from .audience import Audience, name_of
 from .endings import Ending
@@ -44,6 +47,19 @@ def resumed_loop(solver: Solver, feed: Feed, audience: Audience, x: Tree) -> Loo
             progress.begin_batches(optimizer.t)
             solver.point.batch = None
     return Loop(solver, feed, audience, progress, history)
+
+
+@contextlib.contextmanager
+def kept_on_error(optimizer: Optimizer) -> Iterator[None]:
+    """A call that fails before it takes a batch leaves the run to be resumed as it was."""
+    counts, extra = (optimizer.t, optimizer.held, optimizer.skipped), optimizer.extra.copy()
+    try:
+        yield
+    except BaseException:
+        if (optimizer.t, optimizer.held, optimizer.skipped) == counts:
+            optimizer.extra.clear()
+            optimizer.extra.update(extra)
+        raise
 
 
 def differences(saved: Signature | None, given: Signature | None) -> list[str]:

@@ -32,7 +32,7 @@ class Run:
         self.message = ""
         self._solver, self._feed, self._progress = solver, feed, progress
         self._point, self._copies = solver.point, dict[str, Tree]()
-        self._saved, self._labels = progress.memories, Counter[str]()
+        self._saved, self._labels = progress.memories.copy(), Counter[str]()
         progress.memories = {}
 
     @property

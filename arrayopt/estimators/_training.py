@@ -23,7 +23,7 @@ from ..driver.loop import Loop
 from ..driver.objective import Objective
 from ..driver.points import copy_of
 from ..driver.result import Status
-from ..driver.resuming import leave, resumed_loop
+from ..driver.resuming import kept_on_error, leave, resumed_loop
 from ..driver.signals import Signals
 from ..driver.solver import GradientSolver
 from ..driver.team import Team
@@ -91,7 +91,11 @@ class TrainedMLP(BaseMLP):
         layers = self._start(units, policy) if is_fresh else self._layers()
         layers = {k: [self._beside(library, X, a) for a in each] for k, each in layers.items()}
         self.optimizer_.policy = own_copy(policy)
-        with np.errstate(all="ignore"), library.on(library.device(X)):
+        with (
+            np.errstate(all="ignore"),
+            library.on(library.device(X)),
+            kept_on_error(self.optimizer_),
+        ):
             loop = self._loop(library, layers, (X, y, targets, weights), is_fresh, is_partial)
             return loop, self._run(loop)
 

@@ -99,3 +99,17 @@ def test_a_run_goes_on_after_its_model_has_grown(has_loss):
     first = run([0], policy=ao.Adam(lr=0.1), maxiter=5)
     first.optimizer.map_state("", lambda array: np.pad(array, 1))
     assert run(np.r_[3, first.x, 3], optimizer=first.optimizer).success
+
+
+def test_a_resume_that_fails_at_once_can_be_tried_again():
+    def run(x, fun=bowl, **arguments):
+        stop = ao.EarlyStopping(lambda x: abs(x[0] - 1), patience=99)
+        return minimize(fun, x, callbacks=stop, **{"maxiter": 5} | arguments)
+
+    policy = ao.SGD(lr=0.1)
+    first, whole = run([0], policy=policy), run([0], policy=policy, maxiter=10)
+    for broken in (lambda x: 1 / 0, lambda x: (bowl(x)[0], np.ones(2))):
+        with pytest.raises((ZeroDivisionError, ValueError)):
+            run(first.x, broken, optimizer=first.optimizer)
+    second = run(first.x, optimizer=first.optimizer)
+    assert (second.x, second.last) == (whole.x, whole.last)

@@ -59,3 +59,15 @@ def test_the_factor_reaches_every_rate_down_to_the_floor():
     assert (opt.update(x, [1.0] * 3, lr=16)[0], opt.stats["lr"]) == (-4, 4)
     opt.reset()
     assert opt.update(x, [1.0] * 3) == [-8, -2, -0.5]
+
+
+def test_a_flush_rounds_alike_whether_or_not_the_run_was_reloaded():
+    for seed in range(20):
+        x, grads = random_run(seed, [(5,), (3,)], 1)
+        opt = ao.Optimizer(ao.SGD(accumulate=3, clip_norm=0.1))
+        opt.step(x, grads[0])
+        results = []
+        for each in (pickle.loads(pickle.dumps(opt)), opt):
+            own = each.step([leaf.copy() for leaf in x], [grads[0][0], None])
+            results.append((each.flush(own), each.stats))
+        assert_same(*results)
