@@ -61,9 +61,7 @@ class Target:
             try:
                 tempfile.TemporaryFile(dir=path.parent).close()
             except OSError as error:
-                message = (
-                    f"Checkpoint cannot write to the folder of {str(path)!r}: {error.strerror}"
-                )
+                message = f"Checkpoint cannot write {str(path)!r}: {error.strerror}"
                 raise type(error)(message) from None
             self.path = path
         elif not hasattr(checkpoint.file, "write"):
@@ -106,7 +104,10 @@ class FileKeeper:
     after it is not repeated, and so their changes to the extras are kept apart.
     """
 
-    def __init__(self, loop: Loop, targets: list[Target], extras: Extras, record: dict[str, Any]):
+    def __init__(
+        self, loop: Loop, targets: list[Target], extras: Extras, record: dict[str, Any],
+        up_to_date: Target | None = None,
+    ) -> None:  # fmt: skip
         self._loop, self._targets, self._extras, self._record = loop, targets, extras, record
         self.has_withheld = False
         self._changes_to_repeat = record.get("changed")
@@ -120,15 +121,14 @@ class FileKeeper:
         self._first_marker, self._position = self._marker(), loop.progress.position
         for target in targets:
             target.step = loop.run.step
+        if up_to_date:
+            up_to_date.marker = self._first_marker
 
     def _marker(self) -> object:
         """It differs whenever the file would."""
         progress, audience = self._loop.progress, self._loop.audience
         unsettled = len(audience.unheard) + len(audience.stopping)
         return self._loop.run.step, progress.position, progress.is_announced, unsettled
-
-    def take_as_saved(self, target: Target) -> None:
-        target.marker = self._first_marker
 
     def before_batch(self) -> None:
         record, self._position = self._record, self._loop.progress.position
@@ -144,7 +144,9 @@ class FileKeeper:
     def after_callbacks(self) -> None:
         if self._watches_callbacks:
             now, before = self._extras.snapshot(), self._evaluated
-            self._record["changed"] = {k: now[k] for k in now if _differs(now[k], before.get(k))}
+            self._record["changed"] = {
+                k: now[k] for k in now if not same_value(now[k], before.get(k))
+            }
 
     def between_steps(self) -> None:
         step, first_step = self._loop.run.step, self._loop.progress.first_step
@@ -181,8 +183,3 @@ class FileKeeper:
         finally:
             del loop.optimizer.extra[KEY]
             loop.progress.check = None  # it would not hold after the next step
-
-
-def _differs(a: Any, b: Any) -> bool:
-    """A snapshot's lists may be ragged, so they are compared entry by entry."""
-    return type(a) is not type(b) or not same_value(a, b)

@@ -26,6 +26,7 @@ TO_STOP, TO_ACCEPT = 1e-8, 1e-4
 FEWEST_PROBES, MOST_PROBES = 3, 10
 PROBE_LENGTH = 10
 """In tolerances. Noise looks like a minimum at the probe's own distance, which must be too far."""
+FAR = 30
 BLOCK = 1 << 14
 """Work goes by blocks of this many elements where that spares the memory of a whole vector."""
 
@@ -39,7 +40,7 @@ class Distance:
         self._tolerance = max(tolerance, 4 * self._epsilon)
         self._x, self._start = self._flat(x), self._flat(start)
         self._blocks = [slice(i, i + BLOCK) for i in range(0, len(self._x), BLOCK)]
-        moved = self._largest(self._x[b] - self._start[b] for b in self._blocks)
+        self._moved = moved = self._largest(self._x[b] - self._start[b] for b in self._blocks)
         self._least_unit = min(1.0, max(self._largest([self._x]), moved)) or 1.0
 
     def _units(self, block: slice) -> Vector:
@@ -48,15 +49,23 @@ class Distance:
         least = np.maximum(self._least_unit, size * (4 * self._epsilon / self._tolerance))
         return np.maximum(np.minimum(size, travel), least)
 
+    def _all_units(self) -> Vector:
+        return np.concatenate([np.empty(0), *map(self._units, self._blocks)])
+
     @np.errstate(all="ignore")
-    def estimate(self, gradient: Tree, peak: float, gradient_at: GradientAt | None) -> float:
+    def estimate(
+        self, gradient: Tree, peak: float, gradient_at: GradientAt | None, is_uphill: bool
+    ) -> float:
         """From the projected gradient at x, its largest norm so far, and a way to get more.
 
         The result is infinite if it exceeds the tolerance, or if it cannot be confirmed.
         """
         g = self._flat(gradient)
         if not (scale := self._largest([g])):
-            return 0.0
+            # A run that was thrown uphill or far away may be on a plateau, with no slope at all.
+            is_thrown = is_uphill or self._moved > FAR * max(1.0, self._largest([self._start]))
+            is_flat = is_thrown and not (gradient_at and self._is_curved(g, gradient_at))
+            return math.inf if is_flat else 0.0
         squares = sum(float(np.sum(np.square(g[b] / scale))) for b in self._blocks)
         norm = scale * math.sqrt(sum(self._team.pieces(squares)))
         travel = self._largest((self._x[b] - self._start[b]) / self._units(b) for b in self._blocks)
@@ -66,9 +75,14 @@ class Distance:
             return math.inf
         return self._newton_length(g, scale, gradient_at)
 
+    def _is_curved(self, g: Vector, gradient_at: GradientAt) -> bool:
+        units = self._all_units()
+        change = self._hessian_times((self._start - self._x) / units, g, units, gradient_at)
+        return change is not None and self._largest([change]) > 0
+
     def _newton_length(self, g: Vector, scale: float, gradient_at: GradientAt) -> float:
         """The residual and the step count in units of `scale`, so that no square overflows."""
-        units = np.concatenate([np.empty(0), *map(self._units, self._blocks)])
+        units = self._all_units()
         residual = g / -scale * units
         step, direction, flattest, length = np.zeros(len(g)), residual.copy(), math.inf, math.inf
         first = squares = self._dot(residual, residual)

@@ -125,11 +125,13 @@ class _Line(NamedTuple):
         # The step whose slope differs least from the next one's is the best. Steps too short to
         # change the loss at all say nothing, unless no step changes it.
         steps = sorted((s for s in slopes if slopes[s] or not any(slopes.values())), reverse=True)
-        doubts = [
-            (2 * abs(slopes[a] - slopes[b]) + self.rounding / b, slopes[b])
+        estimates = [
+            (2 * abs(slopes[a] - slopes[b]) + self.rounding / b, b, slopes[b])
             for a, b in itertools.pairwise(steps)
         ]
-        doubt, slope = min(doubts, default=(0.0, next((slopes[s] for s in steps), math.inf)))
-        return (
-            max(0.0, abs(slope - claimed) - doubt) / scale if math.isfinite(claimed) else math.inf
-        )
+        if not (estimates and math.isfinite(claimed)):
+            return math.inf
+        doubt, step, slope = min(estimates)
+        # Slopes that settle only as the step shrinks are near a singularity. Noise is no excuse.
+        excused = doubt if step < size / 10 or doubt < scale / 100 else 0.0
+        return max(0.0, abs(slope - claimed) - excused) / scale

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+COLUMNS = "loss", "grad_norm", "lr"
 EARLY_STEPS, RECENT_STEPS = 100, 10
 VAST = 1000
 """A growth that noise does not explain."""
@@ -18,7 +19,7 @@ class History:
     """For each step after `origin`, its loss and the optimizer's `stats`."""
 
     def __init__(self, origin: int, columns: dict[str, Any] | None = None) -> None:
-        given = columns or dict.fromkeys(("loss", "grad_norm", "lr"), ())
+        given = columns or dict.fromkeys(COLUMNS, ())
         self._columns = {name: array("d", values) for name, values in given.items()}
         self.origin, self.losses = origin, self._columns["loss"]
         self.stats: list[dict[str, float]] = []

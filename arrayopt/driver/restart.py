@@ -15,7 +15,7 @@ from .audience import Audience
 from .checkpoint import KEY, Checkpoint, FileKeeper, Target
 from .extras import Extras
 from .feeds import Feed
-from .history import History
+from .history import COLUMNS, History
 from .loop import Loop
 from .points import checksum, restored
 from .policy_edits import described
@@ -50,28 +50,73 @@ class Restart:
             "policy": described(self._optimizer.policy),
             "x0": checksum(x0),
         }
-        self._from_another_x0: Saved | None = None
+        self._from_another_x0: tuple[Path, tuple[int, int]] | None = None
 
     def loop(self, audience: Audience) -> Loop:
         found = [(saved, each) for each in self._targets if (saved := self._read(each))]
         saved, target = max(found, key=lambda pair: pair[0].place, default=(None, None))
         # An optimizer that was passed in and has come as far as the file is the one to go on with.
-        if saved and not 0 < self._optimizer.t >= saved.optimizer.t:
-            loop, record = self._restarted(saved, audience), self._record | saved.record
-        else:
-            loaded, target = self._optimizer.extra.get(KEY, {}), None
-            self._extras.restore(loaded.get("extra", {}))
-            record = self._record | {
-                "extra": self._extras.snapshot(),
-                "changed": loaded.get("changed"),
-            }
-            loop = resumed_loop(self._solver, self._feed, audience, self._x0)
-            if loop.point.batch is None:
-                self._extras.restore(record["extra"])
-        loop.keeper = keeper = FileKeeper(loop, self._targets, self._extras, record)
-        if target:
-            keeper.take_as_saved(target)
+        if not (saved and target) or 0 < self._optimizer.t >= saved.optimizer.t:
+            return self._from_the_optimizer(audience)
+        with _refusing(saved.path):
+            self._compare(saved)
+        self._team.gather(None)  # no rank changes anything unless all can
+        record = self._record | self._stand_in_record(saved) | saved.record
+        loop = self._from_the_file(saved, record, audience)
+        loop.keeper = FileKeeper(loop, self._targets, self._extras, record, up_to_date=target)
+        if self._team.any(record["x0"] != self._record["x0"]):
+            self._from_another_x0 = saved.path, saved.place
         return loop
+
+    def _from_the_optimizer(self, audience: Audience) -> Loop:
+        loaded = self._optimizer.extra.get(KEY, {})  # it has one if it comes from `load`
+        self._extras.restore(loaded.get("extra", {}))
+        record = self._record | {"extra": self._extras.snapshot(), "changed": loaded.get("changed")}
+        loop = resumed_loop(self._solver, self._feed, audience, self._x0)
+        if loop.point.batch is None:  # what was evaluated is not used, so it must leave no trace
+            self._extras.restore(record["extra"])
+        loop.keeper = FileKeeper(loop, self._targets, self._extras, record)
+        return loop
+
+    def _stand_in_record(self, saved: Saved) -> dict[str, Any]:
+        """For a file that has none."""
+        steps = 0 if saved.record else saved.optimizer.t - self._record["origin"]
+        history = dict.fromkeys(COLUMNS, [math.nan] * steps)
+        blank: dict[str, Any] = {
+            "history": history,
+            "evaluations": steps,
+            "edits": {},
+            "stopping": [],
+        }
+        return blank | {"extra": self._extras.snapshot()}
+
+    def _from_the_file(self, saved: Saved, record: dict[str, Any], audience: Audience) -> Loop:
+        optimizer, solver, feed = self._optimizer, self._solver, self._feed
+        optimizer.reset()
+        optimizer.load_state_dict(saved.optimizer.state_dict())
+        optimizer.policy.set_params(**record["edits"])
+        progress, history = Progress.of(optimizer), History(record["origin"], record["history"])
+        x = restored(saved.x if progress.last is None else progress.last, self._x0)
+        progress.batches, progress.checksums, progress.last = feed.signature(), [], None
+        # A callback that stopped the run is asked again, as it may mean that the run is finished.
+        progress.unheard += record["stopping"]
+        solver.init(x, False, progress, history)
+        feed.wind_on(progress.position, progress.accepted)
+
+        def put_back() -> None:
+            self._extras.restore(record["extra"])
+            solver.objective.count = record["evaluations"]
+
+        put_back()
+        if has_another_function(solver, feed, progress, allows_noise=True):
+            raise _refusal(
+                saved.path,
+                "the function gives another loss at its x. If the function changes as the run "
+                "goes on, put what changes into the Checkpoint's extra",
+            )
+        if solver.point.batch is None:
+            put_back()
+        return Loop(solver, feed, audience, progress, history)
 
     def _read(self, target: Target) -> Saved | None:
         if not (target.path and target.checkpoint.resume):
@@ -87,48 +132,11 @@ class Restart:
         return saved
 
     def _load(self, path: Path) -> Saved | None:
-        if not path.exists():
+        if not (path.exists() and path.stat().st_size):  # `tempfile` makes empty ones
             return None
         with _refusing(path):
             optimizer, x = load(path, self._optimizer.policy)
         return Saved(path, optimizer, x, optimizer.extra.pop(KEY, {}))
-
-    def _restarted(self, saved: Saved, audience: Audience) -> Loop:
-        optimizer, solver, feed, record = self._optimizer, self._solver, self._feed, saved.record
-        with _refusing(saved.path):
-            self._compare(saved)
-        self._team.gather(None)  # no rank changes anything unless all can
-        optimizer.reset()
-        optimizer.load_state_dict(saved.optimizer.state_dict())
-        optimizer.policy.set_params(**record.get("edits", {}))
-        progress, origin = Progress.of(optimizer), self._record["origin"]
-        progress.batches, progress.checksums, progress.last = feed.signature(), [], None
-        unknown = [math.nan] * (optimizer.t - origin)
-        history = History(
-            origin, record.get("history") or dict.fromkeys(History(0).arrays(), unknown)
-        )
-        solver.init(restored(saved.x, self._x0), False, progress, history)
-        with _refusing(saved.path):
-            feed.wind_on(progress.position, progress.accepted)
-            self._put_back(record)
-            if has_another_function(solver, feed, progress, True):
-                raise ValueError(
-                    "the function gives another loss at its x. If the function changes as the run "
-                    "goes on, put what changes into the Checkpoint's extra"
-                )
-        if solver.point.batch is None:
-            self._put_back(record)
-        # A callback that stopped the run is asked again, as it may mean that the run is finished.
-        progress.unheard += record.get("stopping", [])
-        if self._team.any(record.get("x0", self._record["x0"]) != self._record["x0"]):
-            self._from_another_x0 = saved
-        return Loop(solver, feed, audience, progress, history)
-
-    def _put_back(self, record: dict[str, Any]) -> None:
-        self._extras.restore(record.get("extra", {}))
-        self._solver.objective.count = record.get(
-            "evaluations", self._optimizer.t - self._record["origin"]
-        )
 
     def _compare(self, saved: Saved) -> None:
         record, own = saved.record, self._record
@@ -158,10 +166,17 @@ class Restart:
 
     def refuse_a_finished_run_from_another_x0(self, loop: Loop) -> None:
         """A script may draw its x0 afresh, but a search over starts must not repeat one answer."""
-        saved = self._from_another_x0
-        if saved and saved.place == (loop.optimizer.t, loop.progress.position):
-            with _refusing(saved.path):
-                raise ValueError("it holds a finished run from another x0")
+        if self._from_another_x0:
+            path, place = self._from_another_x0
+            if place == (loop.optimizer.t, loop.progress.position):
+                raise _refusal(path, "it holds a finished run from another x0")
+
+
+def _refusal(path: Path, cause: object) -> ValueError:
+    return ValueError(
+        f"Checkpoint cannot go on from {str(path)!r}: {cause}. To start afresh, choose another "
+        "file, or pass resume=False to overwrite it."
+    )
 
 
 @contextlib.contextmanager
@@ -169,10 +184,7 @@ def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(
-            f"Checkpoint cannot go on from {str(path)!r}: {error}. To start afresh, choose another "
-            "file, or pass resume=False to overwrite it."
-        ) from None
+        raise _refusal(path, error) from None
 
 
 def _compare_parameters(saved: Tree, x0: Tree) -> None:

@@ -10,7 +10,7 @@ from .._policy.settings import settings_of
 from .audience import Audience, name_of
 from .endings import Ending
 from .feeds import Feed, Signature
-from .history import History
+from .history import History, Trend
 from .loop import Loop
 from .objective import Point
 from .points import checksum, copy_of, dense_gradients, largest_entry, restored
@@ -70,22 +70,22 @@ def differences(saved: Signature | None, given: Signature | None) -> list[str]:
 
 
 def has_another_function(
-    solver: Solver, feed: Feed, progress: Progress, is_noise_same: bool
+    solver: Solver, feed: Feed, progress: Progress, allows_noise: bool
 ) -> bool:
     """Repeat the last call's last evaluation, which the loop would begin with in any case.
 
-    With `is_noise_same`, a loss that differs is asked for again, to see if it is merely noisy.
+    With `allows_noise`, a loss that differs is asked for again, to see if it is merely noisy.
     """
     point, objective, team = solver.point, solver.objective, solver.objective.team
-    if not team.all(progress.check is not None) or not progress.check:
+    if not (team.all(progress.check is not None) and progress.check):
         return False
     (position, expected), progress.check = progress.check, None
     objective.evaluate(point, batch := feed.at(position))
-    found, first = _fingerprint(point), History(0).trend(dict(progress.trend)).first_loss
+    found, first = _fingerprint(point), Trend(progress.trend).first_loss
     # Another machine rounds otherwise, which near a loss of 0 is not relative to the loss.
     slack = 1e-9 * abs(first - expected) if math.isfinite(first) else 0.0
     is_other = not team.all(math.isclose(found, expected, rel_tol=1e-5, abs_tol=slack))
-    if is_other and is_noise_same and objective.count < objective.maxfev:
+    if is_other and allows_noise and objective.count < objective.maxfev:
         objective.evaluate(point, batch)
         is_other, point.batch = team.all(_fingerprint(point) == found), None
     coming = progress.accepted if feed.has_ended(progress.position) else progress.position

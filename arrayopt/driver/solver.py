@@ -104,19 +104,17 @@ class GradientSolver:
             return optimizer.projected_gradient(probe.x, self._mean(probe))
 
         trend = self._history.trend(self._progress.trend)
+        sign = -1 if ascends(optimizer.policy) else 1
         distance = Distance(point.x, self._progress.start, tolerance, team).estimate(
             optimizer.projected_gradient(point.x, self._mean(point)),
             trend.peak,
             None if trend.is_empty else gradient_at,
+            is_uphill=point.loss is not None and sign * (point.loss - trend.first_loss) > 0,
         )
-        if not math.isfinite(distance):
-            return None
-        if distance:
-            return f"x is about {distance:.0e} of its size from a stationary point"
-        # A run that has been thrown uphill, onto a plateau, has no slope either.
-        rise = 0 if point.loss is None else point.loss - trend.first_loss
-        is_worse = rise < 0 if ascends(optimizer.policy) else rise > 0
-        return None if is_worse else "the projected gradient is zero"
+        if not distance:
+            return "the projected gradient is zero"
+        how = f"x is about {distance:.0e} of its size from a stationary point"
+        return how if math.isfinite(distance) else None
 
     def _mean(self, point: Point) -> Tree:
         if not self.objective.team.is_parallel:

@@ -3,9 +3,11 @@
 import math
 
 from .._arrays.types import Tree
+from .._policy.policy import unwrapped
 from . import endings
 from .audience import name_of
 from .endings import Ending
+from .feeds import NO_BATCH
 from .loop import Loop
 from .objective import Point
 from .points import copy_of
@@ -66,11 +68,8 @@ def _evaluated(loop: Loop, x: Tree) -> Point:
         batch = None
     if batch and x is point.x:
         return point
-    if not (
-        batch := batch
-        or loop.stepper.accepted
-        or (None if loop.feed.has_batches else loop.feed.at(0))
-    ):
+    batch = batch or loop.stepper.accepted if loop.feed.has_batches else NO_BATCH
+    if not batch:
         return Point(x)
     (new := objective.at(x, batch)).detach()
     return new
@@ -92,23 +91,26 @@ def _judged(loop: Loop, ending: Ending, point: Point) -> tuple[Ending, bool]:
         return endings.converged(how), True
     if how := loop.blow_up():
         return endings.diverged(loop.run.step, how), False
+    if has_gtol or not loop.feed.has_batches:
+        return _unconverged(loop, ending), False
+    if ending.status is Status.NOT_CONVERGED:
+        event = f"{ending.event}, before the batches ended"
+        return ending._replace(event=event, advice=f"{ending.advice}, or resume."), False
+    return ending, ending.status is Status.DONE or ending.is_plateau
 
-    is_finished, is_stopped = ending.status is Status.DONE, ending.status is Status.STOPPED
-    if loop.feed.has_batches and not has_gtol:
-        if ending.status is Status.NOT_CONVERGED:
-            event, advice = (
-                f"{ending.event}, before the batches ended",
-                f"{ending.advice}, or resume.",
-            )
-            return ending._replace(event=event, advice=advice), False
-        return ending, is_finished or ending.is_plateau
+
+def _unconverged(loop: Loop, ending: Ending) -> Ending:
+    has_gtol, policy = loop.solver.gtol is not None, unwrapped(loop.optimizer.policy)[0]
     unmet = "has not met gtol" if has_gtol else "has not converged"
-    if is_stopped:
-        more = "Try more patience or another lr." if ending.is_plateau else ending.advice
-        return ending._replace(advice=f"It {unmet}. {more}"), False
-    advice = f"{ending.advice or 'Give it more batches'}, or try another lr or policy"
-    advice += "." if has_gtol else ". For a noisy function, pass batches or gtol."
-    return Ending(Status.NOT_CONVERGED, f"{ending.event}, and {unmet}", advice), False
+    if ending.status is Status.STOPPED:
+        advice = "Try more patience or another lr." if ending.is_plateau else ending.advice
+        return ending._replace(advice=f"It {unmet}. {advice or 'Resume it to go on.'}")
+    advice = f"{ending.advice or 'Give it more batches'}, or try another lr or policy."
+    if policy.decoupled_weight_decay and policy.weight_decay:
+        advice += " Decoupled weight decay may be holding x away from the minimum."
+    elif not has_gtol:
+        advice += " The test needs a gradient that falls to zero, with no noise or kink."
+    return Ending(Status.NOT_CONVERGED, f"{ending.event}, and {unmet}", advice)
 
 
 def _failure(loop: Loop, ending: Ending, point: Point) -> Ending | None:
@@ -128,9 +130,8 @@ def _failure(loop: Loop, ending: Ending, point: Point) -> Ending | None:
         advice = "Return an array for each leaf that should move."
         return Ending(Status.NOT_CONVERGED, "Every gradient was None, so nothing moved", advice)
     if loop.feed.has_batches and not step:
-        return Ending(
-            Status.NOT_CONVERGED, f"{ending.event}, so it has not begun", "Allow it more."
-        )
+        event = f"{ending.event}, so it has not begun"
+        return Ending(Status.NOT_CONVERGED, event, "Allow it more.")
     return None
 
 

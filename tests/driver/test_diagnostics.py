@@ -96,3 +96,9 @@ def test_check_gradient_of_a_function_that_changes_x_and_reuses_its_buffer():
         return x @ x, np.multiply(2, x, out=buffer)
 
     assert ao.check_gradient(fun, True, [1, 2]) < 1e-8
+
+
+def test_noise_does_not_excuse_a_wrong_gradient():
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="grads"):
+        ao.check_gradient(lambda x: (x @ x + rng.normal(0, 0.1), 5 * x), True, [1, 2])

@@ -268,3 +268,12 @@ def test_a_loss_that_soars_on_purpose_is_saved_once_the_run_has_converged(file):
     assert (run(50).message.endswith("since its loss soared."), ao.load(file)[0].t) == (True, 20)
     offset.insert(0, 0)
     assert (run(300).success, ao.load(file)[0].t) == (True, 300)
+
+
+def test_an_empty_file_is_no_checkpoint_and_a_saved_result_is_one(file):
+    policy = ao.SGD(lr=0.1, average="uniform")
+    file.touch()
+    first = minimize(bowl, [0], policy, maxiter=4, callbacks=ao.Checkpoint(file))
+    ao.save(file, first.optimizer, first.x)
+    second = minimize(bowl, [0], policy, maxiter=9, callbacks=ao.Checkpoint(file))
+    assert second.x == minimize(bowl, [0], policy, maxiter=9).x

@@ -25,6 +25,7 @@ PROBLEMS = {
     "minimum at zero": (lambda x: (x @ x, 2 * x), [1, 2], [0, 0]),
     "Rosenbrock": (lambda x: (rosen(x), rosen_der(x)), [-1.2, 1], [1, 1]),
     "wall": (lambda x: (np.sum(np.exp(x) - 2 * x), np.exp(x) - 2), [30], [np.log(2)]),
+    "Morse": (lambda x: (np.sum(np.expm1(-x) ** 2), -2 * np.exp(-x) * np.expm1(-x)), [-5], [0]),
     "stiff": (quadratic([1e10, 1]), [0, 0], [1, 5]),
     "stiff and turned": (quadratic([1e6, 1], 0.6), [0, 0], [1, 5]),
     "near a pole": (lambda x: (np.sum(x - 1e-4 * np.log(x)), 1 - 1e-4 / x), [1], [1e-4]),
@@ -194,3 +195,23 @@ def test_divergence_gives_finite_parameters_and_says_so(fun, jac, x0, policy):
     assert np.isfinite(result.x).all()
     assert (result.success, result.status) == (False, ao.Status.DIVERGED)
     assert "lower lr" in result.message
+
+
+def test_an_exact_minimum_counts_even_if_it_is_above_the_start():
+    def wells(x):
+        return min(x[0] ** 2, (x[0] - 4) ** 2 + 9), 2 * x if x[0] < 3 else 2 * (x - 4)
+
+    result = minimize(wells, [-1], ao.SGD(lr=2.5), maxiter=5)
+    assert (result.x, result.success) == (4, True)
+
+
+def test_decoupled_decay_is_named_when_it_keeps_a_run_from_the_minimum():
+    policy = ao.SGD(lr=0.1, weight_decay=0.1, decoupled_weight_decay=True)
+    assert "Decoupled weight decay" in minimize(bowl, [0], policy, maxiter=200).message
+
+
+def test_a_flat_minimum_counts():
+    def hinge(x):
+        return np.maximum(0, 3 - x[0]), np.where(x < 3, -1.0, 0)
+
+    assert minimize(hinge, [0], ao.Adam(lr=0.1)).success
