@@ -28,7 +28,7 @@ def main() -> None:
         for size, steps in ((10, 5000), (3_000_000, 200)):
             x0 = np.zeros(size)
             loop = partial(ao.minimize, quadratic, x0, policy, jac=True, maxiter=steps)
-            times = race({"hand": partial(by_hand, policy, x0, steps), "loop": loop}, rounds=3)
+            times = race({"hand": partial(by_hand, policy, x0, steps), "loop": loop}, rounds=9)
             hand, ours = (time / steps for time in times.values())
             print_row(
                 type(policy).__name__, f"{size:,}", steps, hand, ours, ours - hand, ours / hand

@@ -4,7 +4,6 @@ import math
 import statistics
 from array import array
 from collections.abc import Callable
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -22,25 +21,26 @@ class History:
         given = columns or dict.fromkeys(COLUMNS, ())
         self._columns = {name: array("d", values) for name, values in given.items()}
         self.origin, self.losses = origin, self._columns["loss"]
-        self.stats: list[dict[str, float]] = []
-        """Of the latest steps. Sorting many into columns at once is quicker."""
+        self._norms, self._rates = self._columns["grad_norm"], self._columns["lr"]
+        self._tuned = {name: self._columns[name] for name in given if name not in COLUMNS}
 
-    def sort(self) -> None:
-        columns, stats = self._columns, self.stats
-        for name in dict.fromkeys([*stats[0], *stats[-1]]) if stats else ():
-            if name not in columns:
-                columns[name] = array("d", [math.nan]) * len(columns["lr"])
-        for name in columns.keys() - {"loss"}:
-            columns[name].fromlist(list(map(dict.get, stats, repeat(name), repeat(math.nan))))
-        stats.clear()
+    def add(self, loss: float, stats: dict[str, float]) -> None:
+        """This uses `stats` up."""
+        self.losses.append(loss)
+        self._rates.append(stats.pop("lr"))
+        self._norms.append(stats.pop("grad_norm", math.nan))
+        if stats or self._tuned:
+            for name, column in self._tuned.items():
+                column.append(stats.pop(name, math.nan))
+            for name in stats:
+                earlier = array("d", [math.nan]) * (len(self.losses) - 1)
+                self._columns[name] = self._tuned[name] = earlier + array("d", [stats[name]])
 
     def arrays(self) -> dict[str, np.ndarray[Any, Any]]:
-        self.sort()
         return {name: np.array(values) for name, values in self._columns.items()}
 
     def trend(self, summary: dict[str, Any]) -> "Trend":
         """Bring up to date a summary that may also cover the steps of earlier calls."""
-        self.sort()
         first = max(0, summary.get("step", 0) - self.origin)
         for name in ("loss", "grad_norm"):
             early, recent = summary.get(name, ([], []))

@@ -86,6 +86,10 @@ def restored(saved: Tree, like: Tree) -> Tree:
     )
 
 
+def shapes_of(x: Tree) -> dict[str, tuple[int, ...]]:
+    return {leaf.path: leaf.shape for leaf in Model(x).leaves}
+
+
 def is_finite(tree: Tree) -> bool:
     return all((library_of(x) or NUMPY).is_finite(x) for x in optree.tree_leaves(tree))
 

@@ -13,7 +13,7 @@ from .feeds import Feed, Signature
 from .history import History, Trend
 from .loop import Loop
 from .objective import Point
-from .points import checksum, copy_of, dense_gradients, largest_entry, restored
+from .points import checksum, copy_of, dense_gradients, largest_entry, restored, shapes_of
 from .progress import Progress
 from .result import Status
 from .solver import Solver
@@ -23,7 +23,7 @@ def resumed_loop(solver: Solver, feed: Feed, audience: Audience, x: Tree) -> Loo
     """A loop from `x`, which goes on with whatever of its optimizer's run is still the same."""
     optimizer, team = solver.optimizer, solver.objective.team
     progress, signature = Progress.of(optimizer), feed.signature()
-    is_moved = team.any(bool(progress.checksums) and checksum(x) not in progress.checksums)
+    is_moved = team.any(_is_moved(x, progress))
     if progress.last is not None and not is_moved:
         x = restored(progress.last, x)
     is_new_x = is_moved or not (optimizer.t or progress.position)
@@ -47,6 +47,13 @@ def resumed_loop(solver: Solver, feed: Feed, audience: Audience, x: Tree) -> Loo
             progress.begin_batches(optimizer.t)
             solver.point.batch = None
     return Loop(solver, feed, audience, progress, history)
+
+
+def _is_moved(x: Tree, progress: Progress) -> bool:
+    """Without checksums, a change of values shows only later, as another loss."""
+    if progress.checksums:
+        return checksum(x) not in progress.checksums
+    return progress.start is not None and shapes_of(progress.start) != shapes_of(x)
 
 
 @contextlib.contextmanager
@@ -119,9 +126,5 @@ def leave(loop: Loop, ending: Ending, answer: Tree) -> None:
     progress.is_over = is_used_up and not loop.feed.is_repeatable
     if answer is not last:
         progress.last, progress.checksums = copy_of(last), [checksum(answer), checksum(last)]
-    elif (
-        progress.memories
-        or progress.start is not None
-        or settings_of(loop.optimizer.policy).is_constrained
-    ):
+    elif progress.memories or settings_of(loop.optimizer.policy).is_constrained:
         progress.checksums = [checksum(last)]

@@ -4,6 +4,7 @@ import math
 
 from .._arrays.errors import NonFiniteError
 from .._arrays.types import Tree
+from .._policy.settings import settings_of
 from . import endings
 from .endings import Ending
 from .feeds import Batch, Feed
@@ -14,7 +15,7 @@ from .run import Run
 from .signals import Signals
 from .solver import Solver
 
-HOUSEKEEPING_STEPS = 100
+SNAPSHOT_STEPS = 100
 
 
 class Stepper:
@@ -70,7 +71,7 @@ class Stepper:
         return self.take(None, signals) if batch and batch.ends_step and self._held else None
 
     def _count_step(self, batch: Batch | None) -> None:
-        progress, point, history, run = self._progress, self._point, self._history, self._run
+        progress, point, run = self._progress, self._point, self._run
         loss, weight = point.loss, point.weight
         if self._held:
             loss, weight = self._mean_loss(batch)
@@ -80,14 +81,16 @@ class Stepper:
         progress.step_loss = loss = math.nan if loss is None else loss
         progress.step_weight, progress.is_announced = weight, False
         progress.previous_boundary = progress.boundary
-        history.losses.append(loss)
-        history.stats.append(self._optimizer.stats)
+        self._history.add(loss, self._optimizer.stats)
         self.is_new_step = True
         run.step = step = run.step + 1
-        if not step % HOUSEKEEPING_STEPS:
-            history.sort()
-            if is_finite(point.x):
-                self.finite = step, copy_of(point.x)
+        if not step % SNAPSHOT_STEPS and self._may_overflow() and is_finite(point.x):
+            self.finite = step, copy_of(point.x)
+
+    def _may_overflow(self) -> bool:
+        """Whether a step could write an infinity. One that checks a built-in rule refuses to."""
+        settings = settings_of(self._optimizer.policy)
+        return settings.nonfinite == "propagate" or any(each.watchers for each in settings.groups)
 
     def _mean_loss(self, last: Batch | None) -> tuple[float, float]:
         """Of the batches of the step that has just ended, with their weight."""
