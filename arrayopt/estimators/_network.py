@@ -85,9 +85,18 @@ class Network(NamedTuple):
         return values
 
     def loss_and_grads(
-        self, X: Any, targets: Array, weights: Array | None, total: float, alpha: float
+        self,
+        X: Any,
+        targets: Array,
+        weights: Array | None,
+        total: float,
+        alpha: float,
+        decay: float,
     ) -> tuple[float, dict[str, list[Array]]]:
-        """The penalised loss of a batch over its weight `total`, and the slope of that."""
+        """The penalised loss of a batch over its weight `total`, and the slope of that.
+
+        The penalty's part in the slope is `decay` times the coefficients.
+        """
         xp, (*inputs, scores) = self.xp, self.forward(X)
         losses, delta = _losses_and_errors(xp, self.kind, scores, targets)
         if weights is not None:
@@ -101,7 +110,8 @@ class Network(NamedTuple):
             if alpha:
                 flat = xp.reshape(coef, (-1,))
                 loss = loss + alpha / 2 * (flat @ flat)
-                grad += alpha / total * coef
+            if decay:
+                grad += decay * coef
             coef_grads.append(grad)
             intercept_grads.append(xp.sum(delta, axis=0))
             if i:

@@ -31,6 +31,7 @@ from ..rules import Adam
 from ._base import BaseMLP, on_host
 from ._epochs import EpochFeed, EpochMonitor
 from ._network import initial_layers
+from ._penalty import fuse_penalty
 
 ADVICE = "Scale the data, or give the optimizer a lower lr or a clip_norm."
 
@@ -138,11 +139,16 @@ class TrainedMLP(BaseMLP):
         accumulate = int(unwrapped(self.optimizer_.policy)[0].accumulate)
         feed = EpochFeed(new_epoch, 1 if is_partial else int(self.max_iter), accumulate)
 
+        fused_decay = fuse_penalty(self.optimizer_.policy, layers["coefs"]) if alpha else None
+
         # Our own function neither keeps nor changes the weights, so it needs no copy of them.
         def loss_and_grads(layers: Tree, batch: Any) -> tuple[float, Tree]:
             X, targets, weights, share = batch
             network, total = self._network(library, layers), unit * targets.shape[0]
-            return network.loss_and_grads(X, targets, weights, total, share * alpha)
+            decay = share * alpha / total
+            if fused_decay is not None:
+                fused_decay[...], decay = decay, 0.0
+            return network.loss_and_grads(X, targets, weights, total, share * alpha, decay)
 
         objective = Objective(loss_and_grads, Team(self.optimizer_))
         solver = GradientSolver(self.optimizer_, objective, None)

@@ -298,3 +298,15 @@ def test_ctrl_c_leaves_a_model_that_predicts():
         model.fit(X, y)
     expected = MLPRegressor(optimizer=ao.Adam(lr=0.01), random_state=0, max_iter=4).fit(X, y)
     assert_same(model.predict(X), expected.predict(X))
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [ao.Adadelta(), ao.Padam(), ao.YellowFin(), ao.AdamW(), ao.LAMB(), ao.Adam(clip_norm=0.1)],
+    ids=repr,
+)
+def test_a_large_model_gets_the_same_penalty_from_the_step(policy, monkeypatch):
+    model = MLPRegressor((200, 200), optimizer=policy, alpha=9, batch_size=64, max_iter=2)
+    fused = clone(model.set_params(random_state=0)).fit(X, y, 1 + y)
+    monkeypatch.setattr("arrayopt.estimators._penalty.FEWEST_COEFFICIENTS", np.inf)
+    assert_close(fused.coefs_, model.fit(X, y, 1 + y).coefs_, 1e-7, 1e-9)
