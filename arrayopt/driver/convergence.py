@@ -5,6 +5,7 @@ path so far gives a first estimate for nothing. If that is small, which a huge f
 makes it, a few gradients close to x give the Newton step, by conjugate gradients.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,16 +33,22 @@ BLOCK = 1 << 14
 
 
 class Distance:
-    """It works on flat vectors in the host's memory, in units of each element's size."""
+    """It works on flat vectors in the host's memory, in units of each element's size.
 
-    def __init__(self, x: Tree, start: Tree, tolerance: float, team: Team) -> None:
-        self._model, self._team = Model(x), team
+    With `is_sample` it reads only a few elements, so `is_far` is cheap and may miss, but not err.
+    """
+
+    def __init__(
+        self, x: Tree, start: Tree, tolerance: float, team: Team, is_sample: bool = False
+    ) -> None:
+        self._model, self._team, self._is_sample = Model(x), team, is_sample
         self._epsilon = max(EPSILONS[part_dtype(leaf.dtype)] for leaf in self._model.leaves)
         self._tolerance = max(tolerance, 4 * self._epsilon)
         self._x, self._start = self._flat(x), self._flat(start)
         self._blocks = [slice(i, i + BLOCK) for i in range(0, len(self._x), BLOCK)]
         self._moved = moved = self._largest(self._x[b] - self._start[b] for b in self._blocks)
-        self._least_unit = min(1.0, max(self._largest([self._x]), moved)) or 1.0
+        largest = 1.0 if is_sample else max(self._largest([self._x]), moved)
+        self._least_unit = min(1.0, largest) or 1.0
 
     def _units(self, block: slice) -> Vector:
         """An element near 0 has no size of its own. One that began large may need all digits."""
@@ -51,6 +58,20 @@ class Distance:
 
     def _all_units(self) -> Vector:
         return np.concatenate([np.empty(0), *map(self._units, self._blocks)])
+
+    @np.errstate(all="ignore")
+    def is_far(self, gradient: Tree, peak: float) -> bool:
+        """By the path: how far x has moved for the fall of the gradient from its largest norm."""
+        return self._is_far(self._flat(gradient), peak)
+
+    def _is_far(self, g: Vector, peak: float) -> bool:
+        scale = self._largest([g]) or 1.0
+        squares = sum(float(np.sum(np.square(g[b] / scale))) for b in self._blocks)
+        norm = scale * math.sqrt(sum(self._team.pieces(squares)))
+        travel = self._largest((self._x[b] - self._start[b]) / self._units(b) for b in self._blocks)
+        has_moved = travel > self._tolerance / 100
+        is_far = has_moved and travel * norm > 3 * self._tolerance * (peak - norm)
+        return is_far or not math.isfinite(norm)
 
     @np.errstate(all="ignore")
     def estimate(
@@ -66,12 +87,7 @@ class Distance:
             is_thrown = is_uphill or self._moved > FAR * max(1.0, self._largest([self._start]))
             is_flat = is_thrown and not (gradient_at and self._is_curved(g, gradient_at))
             return math.inf if is_flat else 0.0
-        squares = sum(float(np.sum(np.square(g[b] / scale))) for b in self._blocks)
-        norm = scale * math.sqrt(sum(self._team.pieces(squares)))
-        travel = self._largest((self._x[b] - self._start[b]) / self._units(b) for b in self._blocks)
-        has_moved = travel > self._tolerance / 100
-        is_far = has_moved and travel * norm > 3 * self._tolerance * (peak - norm)
-        if is_far or not math.isfinite(norm) or not gradient_at:
+        if not gradient_at or self._is_far(g, peak):
             return math.inf
         return self._newton_length(g, scale, gradient_at)
 
@@ -127,12 +143,15 @@ class Distance:
         return float(np.max(self._team.pieces(float(np.max(sizes, initial=0)))))
 
     def _flat(self, tree: Tree) -> Vector:
-        parts = [
-            np.ravel(to_numpy(array)).astype(complex if leaf.parts == 2 else float, copy=False)
-            for leaf, array in zip(self._model.leaves, self._model.gradients(tree), strict=True)
-        ]
-        parts = [part.view(float) for part in parts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        arrays = self._model.gradients(tree)
+        if self._is_sample:
+            largest = heapq.nlargest(4, arrays, key=lambda array: math.prod(array.shape))
+            arrays = [to_numpy(array).flat[:BLOCK] for array in largest]
+        parts = [np.ravel(to_numpy(array)) for array in arrays]
+        parts = [part.view(part.real.dtype) for part in parts]
+        if len(parts) == 1:
+            return parts[0].astype(float, copy=False)
+        return np.concatenate(parts, dtype=float, casting="unsafe")
 
     def _tree(self, vector: Vector) -> Tree:
         library, leaves = self._model.library, self._model.leaves

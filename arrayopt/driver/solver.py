@@ -104,9 +104,15 @@ class GradientSolver:
             return optimizer.projected_gradient(probe.x, self._mean(probe))
 
         trend = self._history.trend(self._progress.trend)
-        sign = -1 if ascends(optimizer.policy) else 1
-        distance = Distance(point.x, self._progress.start, tolerance, team).estimate(
+        start, gradient = (
+            self._progress.start,
             optimizer.projected_gradient(point.x, self._mean(point)),
+        )
+        if Distance(point.x, start, tolerance, team, is_sample=True).is_far(gradient, trend.peak):
+            return None
+        sign = -1 if ascends(optimizer.policy) else 1
+        distance = Distance(point.x, start, tolerance, team).estimate(
+            gradient,
             trend.peak,
             None if trend.is_empty else gradient_at,
             is_uphill=point.loss is not None and sign * (point.loss - trend.first_loss) > 0,
