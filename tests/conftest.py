@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -52,6 +54,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
     items[:] = filter(is_kept, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the collected tests
 
 
 def pytest_runtest_setup(item):

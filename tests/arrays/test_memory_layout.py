@@ -1,6 +1,5 @@
 """Strides, shared memory, and the odd but ordinary arrays that users pass."""
 
-import gc
 import pickle
 import weakref
 from typing import NamedTuple
@@ -182,7 +181,6 @@ def test_parameters_may_be_rebound_and_are_not_kept(make):
     assert_same([x], expected)
     references = weakref.ref(x), weakref.ref(g)
     del x, g, grads
-    gc.collect()
     assert [reference() for reference in references] == [None, None]
 
 

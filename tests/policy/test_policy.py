@@ -131,6 +131,7 @@ def test_every_field_changes_the_outcome(make):
 
     base = make(weight_decay=0.1, average=0.5)
     base.set_params(**NEEDED_TO_MATTER.get(name_of(make), {}))
+    unchanged = outcome(base)
     for name, value in base.get_params().items():
         other = not value if isinstance(value, bool) else 3 if isinstance(value, int) else 0.05
         other = tuple(0.9 * (v or 1) for v in value) if isinstance(value, tuple) else other
@@ -139,7 +140,7 @@ def test_every_field_changes_the_outcome(make):
                 base.decoupled_weight_decay = True
             continue
         changed = clone(base).set_params(**{name: OTHER_VALUES.get(name, other)})
-        assert not np.allclose(outcome(changed), outcome(base), rtol=1e-9, atol=0), name
+        assert not np.allclose(outcome(changed), unchanged, rtol=1e-9, atol=0), name
 
 
 def test_policies_with_arrays_and_groups_are_values_too():

@@ -140,7 +140,7 @@ def dense_copy_job(sizes: list[int], sources: Indices, targets: Indices) -> tupl
             (i, first, first, 1, min(longest, size - first), 0, 0, 1, 1)
             for i, size in enumerate(sizes)
             for first in range(0, size, longest)
-        ][::-1]  # a step has just ended at the far end, which is still in the cache
+        ]
     )
     job = Job(_kernel(1, "", "own_"), 0, [sources, targets], boxes, 0)
     return job, boxes[:, _NAMES.index("columns")] // 8
