@@ -163,7 +163,7 @@ class Optimizer:
     def mean_gradient(self, params: Tree, grads: Tree, *, weight: float = 1.0) -> Tree:
         """Return the mean of the ranks' gradients under `parallel="data"`, and else `grads`.
 
-        Every rank must call it. The next call or step may overwrite the result.
+        Every rank must call it.
         """
         if not self._parallel or self._parallel.kind != "data":
             return grads

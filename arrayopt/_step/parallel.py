@@ -1,5 +1,6 @@
 """A step across the ranks of an mpi4py communicator."""
 
+import copy
 import zlib
 from typing import Any
 
@@ -48,7 +49,8 @@ class Parallel:
     def mean_gradient(self, policy: Policy, params: Tree, grads: Tree, weight: float) -> Tree:
         ranks = Ranks(self.comm, False, "mean")
         try:
-            return self._averaged(ranks, policy, params, grads, weight)[0]
+            mean = self._averaged(ranks, policy, params, grads, weight)[0]
+            return copy.deepcopy(mean)  # the next exchange uses its memory again
         except Exception as error:
             ranks.fail(error)
             raise

@@ -98,6 +98,8 @@ class Loop:
         signals, objective, keeper, team = self._signals, self.objective, self.keeper, self.team
         last_step, most = self.last_step, self._most_evaluations
         has_questions = self.stops_when_converged or self._has_listeners
+        if point.batch is None and objective.count >= objective.maxfev:  # resuming has spent them
+            return self._exhausted(1)
         for batch in self.feed.batches(progress.position, self._wants_more):
             ending, is_usable = None, True
             if point.batch is None:

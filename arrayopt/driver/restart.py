@@ -33,7 +33,11 @@ class Saved(NamedTuple):
 
     @property
     def place(self) -> tuple[int, int]:
-        return self.optimizer.t, Progress.of(self.optimizer).position
+        return _place(self.optimizer)
+
+
+def _place(optimizer: Optimizer) -> tuple[int, int]:
+    return optimizer.t, Progress.of(optimizer).position
 
 
 class Restart:
@@ -57,7 +61,8 @@ class Restart:
         saved, target = max(found, key=lambda pair: pair[0].place, default=(None, None))
         # An optimizer that was passed in and has come as far as the file is the one to go on with.
         if not (saved and target) or 0 < self._optimizer.t >= saved.optimizer.t:
-            return self._from_the_optimizer(audience)
+            is_level = saved and saved.place == _place(self._optimizer)
+            return self._from_the_optimizer(audience, target if is_level else None)
         with _refusing(saved.path):
             self._compare(saved)
         self._team.gather(None)  # no rank changes anything unless all can
@@ -68,14 +73,14 @@ class Restart:
             self._from_another_x0 = saved.path, saved.place
         return loop
 
-    def _from_the_optimizer(self, audience: Audience) -> Loop:
+    def _from_the_optimizer(self, audience: Audience, up_to_date: Target | None) -> Loop:
         loaded = self._optimizer.extra.get(KEY, {})  # it has one if it comes from `load`
         self._extras.restore(loaded.get("extra", {}))
         record = self._record | {"extra": self._extras.snapshot(), "changed": loaded.get("changed")}
         loop = resumed_loop(self._solver, self._feed, audience, self._x0)
         if loop.point.batch is None:  # what was evaluated is not used, so it must leave no trace
             self._extras.restore(record["extra"])
-        loop.keeper = FileKeeper(loop, self._targets, self._extras, record)
+        loop.keeper = FileKeeper(loop, self._targets, self._extras, record, up_to_date)
         return loop
 
     def _stand_in_record(self, saved: Saved) -> dict[str, Any]:
@@ -168,7 +173,7 @@ class Restart:
         """A script may draw its x0 afresh, but a search over starts must not repeat one answer."""
         if self._from_another_x0:
             path, place = self._from_another_x0
-            if place == (loop.optimizer.t, loop.progress.position):
+            if place == _place(loop.optimizer):
                 raise _refusal(path, "it holds a finished run from another x0")
 
 

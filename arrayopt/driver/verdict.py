@@ -10,7 +10,6 @@ from .endings import Ending
 from .feeds import NO_BATCH
 from .loop import Loop
 from .objective import Point
-from .points import copy_of
 from .result import Result, Status
 from .resuming import leave
 from .signals import Signals
@@ -29,8 +28,7 @@ def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
     except KeyboardInterrupt:
         ending = endings.interrupted(run.step, "Ctrl-C")
     if team.is_parallel and team.all(bool(point.batch)):
-        mean = optimizer.mean_gradient(point.x, point.grads, weight=point.own_weight)
-        point.grads = copy_of(mean)
+        point.grads = optimizer.mean_gradient(point.x, point.grads, weight=point.own_weight)
     if success and loop.keeper and loop.keeper.has_withheld:
         loop.keeper.at_end("success")
     leave(loop, ending, point.x)

@@ -132,6 +132,10 @@ def test_a_finished_run_takes_no_step_and_leaves_its_file(file):
     again = run(3)
     assert_same((again.x, again.fun, again.history), (first.x, first.fun, first.history))
     assert (again.success, file.stat().st_ino) == (True, written)
+    opt, x = ao.load(file)
+    batches, callbacks = ao.minibatches(X, y, epochs=3), ao.Checkpoint(file)
+    by_hand = minimize(regression, x, optimizer=opt, batches=batches, callbacks=callbacks)
+    assert (by_hand.success, by_hand.nit, file.stat().st_ino) == (True, 0, written)
     assert_same(run(5).x, run(5, resume=False).x)
 
 

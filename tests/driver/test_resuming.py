@@ -113,3 +113,16 @@ def test_a_resume_that_fails_at_once_can_be_tried_again():
             run(first.x, broken, optimizer=first.optimizer)
     second = run(first.x, optimizer=first.optimizer)
     assert (second.x, second.last) == (whole.x, whole.last)
+
+
+@pytest.mark.parametrize("maxfev", [1, 2, 3, 4])
+def test_maxfev_holds_while_a_noisy_function_is_told_from_another(maxfev):
+    calls = itertools.count()
+
+    def run(x, **arguments):
+        fun = lambda x: (bowl(x)[0] + next(calls), bowl(x)[1])  # noqa: E731
+        return minimize(fun, x, callbacks=ao.EarlyStopping(), **arguments)
+
+    first = run([0], maxiter=3)
+    second = run(first.x, optimizer=first.optimizer, maxfev=maxfev)
+    assert next(calls) - first.nfev == second.nfev <= maxfev

@@ -100,6 +100,8 @@ def check_weights():
     opt.step(x, [np.nan], weight=0)
     opt.step(x, [7 if IS_LAST else np.nan], weight=1 if IS_LAST else 0)
     assert_close((opt.flush(x), opt.t), (-3, 1))
+    means = [opt.mean_gradient(x, [RANK + k]) for k in (0, 1)]
+    assert_close(means, [(SIZE - 1) / 2, (SIZE + 1) / 2])
     with pytest.raises(ValueError, match="weight=-1"):
         opt.step(x, [1], weight=-1 if IS_LAST else 1)
 
