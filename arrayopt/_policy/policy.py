@@ -65,6 +65,8 @@ class Policy(Checked):
     """Ends the message of a `NonFiniteError`."""
     offset_to_average: ClassVar[Callable[..., Array] | None] = None
     """For a rule with an average of its own: from its state and policy, that average less x."""
+    offset_to_iterate: ClassVar[str | None] = None
+    """For a rule with a second iterate, which constraints hold too: the field of it less x."""
     _given: ClassVar[frozenset[str]] = frozenset()
     """An instance notes here the options that were set, since one may equal its default."""
 

@@ -185,6 +185,12 @@ class Options:
         )
         return self.xp.where(new == self.rounded(x), x, new) if self.is_narrow else new
 
+    def confined(self, x: Traced, offset: Traced) -> Traced:
+        """An offset from x, cut back so that the point it leads to keeps the constraints."""
+        free, scale, where = x + self.scaled(offset), self.scaled(self._spread(1)), self.xp.where
+        held = self.projected(self.bounded(free))
+        return where((held == free) | (scale == 0), offset, (held - x) / scale)
+
     def add_to_average(self, x: Traced, iterate: Traced, steps: Traced) -> None:
         """This is the last of `steps` since the cohort was formed. Before those, it rested at x."""
         if (decay := self.policy.average) is None:

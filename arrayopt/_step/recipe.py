@@ -68,10 +68,12 @@ def step_leaf(
         step = shrink(step, decaying, policy.lr, policy.weight_decay)
     step = apply_wrapper(options, x, options.scaled(step), t)
     free = x + step
-    bounded = options.bounded(free)
-    iterate = new = options.projected(bounded)
+    iterate = new = options.projected(options.bounded(free))
+    if (field := options.static.policy_type.offset_to_iterate) and new is not free:
+        state = state._replace(**{field: options.confined(new, getattr(state, field))})
+        trace.store_state(field, options.flushed(getattr(state, field)))
     if offset := options.static.policy_type.offset_to_average:
-        iterate = options.bounded(bounded + options.scaled(offset(state, policy)))
+        iterate = options.bounded(new + options.scaled(offset(state, policy)))
         trace.store_state("average", iterate)
     options.add_to_average(x, iterate, elapsed + 1)
 

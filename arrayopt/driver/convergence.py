@@ -59,6 +59,10 @@ class Distance:
     def _all_units(self) -> Vector:
         return np.concatenate([np.empty(0), *map(self._units, self._blocks)])
 
+    def is_beside(self, other: Tree) -> bool:
+        gaps = self._flat(other) - self._x
+        return self._largest(gaps[b] / self._units(b) for b in self._blocks) <= self._tolerance
+
     @np.errstate(all="ignore")
     def is_far(self, gradient: Tree, peak: float) -> bool:
         """By the path: how far x has moved for the fall of the gradient from its largest norm."""

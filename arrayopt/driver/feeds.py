@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from .batches import Minibatches
 from .team import Team
@@ -30,7 +31,9 @@ class Feed:
     can_peek = True
     """Whether a batch that the run looks at, and then does not step on, is there to resume with."""
     is_repeatable = True
-    """Whether `at` gives any batch again."""
+    """Whether a later call can go on in these batches by their position."""
+    has_any_batch = True
+    """Whether `at` gives any batch."""
     length: int | None = None
     per_epoch: int | None = None
     """If it is None, each step counts as an epoch."""
@@ -51,6 +54,12 @@ class Feed:
 
     def wind_on(self, position: int, kept: int) -> None:
         """Pass over the batches of an earlier start, but let `at` give the one at `kept`."""
+
+    def put_back(self, batch: Batch, owner: object) -> None:
+        """Keep a batch that callbacks stopped the run on, for the next feed of the same source."""
+
+    def take_up(self, owner: object) -> None:
+        """Begin with any batch that was put back for this owner."""
 
     def batches(self, position: int, wants_more: Callable[[], bool]) -> Iterator[Batch]:
         return itertools.repeat(NO_BATCH)
@@ -98,7 +107,8 @@ class IterableFeed(Feed):
     has_batches, can_peek, is_repeatable = True, False, False
 
     def __init__(self, source: Iterable[Any], team: Team) -> None:
-        self._items, self._team = iter(source), team
+        self._source, self._items, self._team = source, iter(source), team
+        self.has_any_batch = team.all(isinstance(source, list | tuple))
         lengths = team.gather(len(source) if isinstance(source, Sized) else -1)
         self.length = max(lengths) if min(lengths) >= 0 else None
         self.most_skips = 10_000 if self.length is None else float("inf")
@@ -107,7 +117,18 @@ class IterableFeed(Feed):
         return {}
 
     def at(self, position: int) -> Batch:
-        return self._kept
+        if not isinstance(self._source, list | tuple):
+            return self._kept
+        return _batch(self._source[position] if position < len(self._source) else _SPENT, position)
+
+    def put_back(self, batch: Batch, owner: object) -> None:
+        if isinstance(self._source, Iterator) and batch.weight:
+            _unread[owner] = self._source, batch.arguments
+
+    def take_up(self, owner: object) -> None:
+        source, arguments = _unread.pop(owner, (None, ()))
+        if source is self._source:
+            self._items = itertools.chain([arguments], self._items)
 
     def wind_on(self, position: int, kept: int) -> None:
         passed = 0
@@ -124,12 +145,19 @@ class IterableFeed(Feed):
             item = next(self._items, _SPENT)
             if self._team.all(item is _SPENT) if self._team.is_parallel else item is _SPENT:
                 return
-            arguments = tuple(item) if isinstance(item, tuple | list) else (item,)
-            yield Batch((), 0.0, position) if item is _SPENT else Batch(arguments, 1.0, position)
+            yield _batch(item, position)
             position += 1
 
 
 _SPENT = object()
+_unread: WeakKeyDictionary[object, tuple[object, tuple[Any, ...]]] = WeakKeyDictionary()
+"""For an optimizer, an iterator and the batch that was read from it but not stepped on."""
+
+
+def _batch(item: Any, position: int) -> Batch:
+    if item is _SPENT:
+        return Batch((), 0.0, position)
+    return Batch(tuple(item) if isinstance(item, tuple | list) else (item,), 1.0, position)
 
 
 def feed_of(batches: Iterable[Any] | None, team: Team) -> Feed:

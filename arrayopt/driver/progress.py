@@ -30,6 +30,8 @@ class Progress:
     unheard: list[str] = field(default_factory=list)
     """The names of those that an exception has kept from seeing it."""
     has_had_gradient: bool = False
+    is_step_flat: bool = False
+    """Whether every batch of the latest step has met `gtol`. It is kept only under `accumulate`."""
     is_over: bool = False
     """Set at the end of an iterable that cannot be told from the next one."""
 

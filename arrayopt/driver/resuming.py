@@ -37,6 +37,9 @@ def resumed_loop(solver: Solver, feed: Feed, audience: Audience, x: Tree) -> Loo
     elif is_moved and feed.has_ended(progress.position):
         progress.begin_batches(optimizer.t)
     progress.batches, progress.is_over = signature, False
+    if not feed.is_repeatable:
+        progress.check = None
+        feed.take_up(optimizer)
 
     history = History(optimizer.t)
     solver.init(x, is_new_x, progress, history)
@@ -113,7 +116,7 @@ def complete_progress(loop: Loop) -> None:
     point, loop.progress.check = loop.point, None
     loop.progress.unheard = list(map(name_of, loop.audience.unheard))
     loop.progress.attach(loop.optimizer)  # a callback may have reset it
-    if point.batch and loop.feed.is_repeatable and math.isfinite(found := _fingerprint(point)):
+    if point.batch and loop.feed.has_any_batch and math.isfinite(found := _fingerprint(point)):
         loop.progress.check = point.batch.position, found
     loop.history.trend(loop.progress.trend)
 
@@ -122,6 +125,8 @@ def leave(loop: Loop, ending: Ending, answer: Tree) -> None:
     """Note what lets a call from `answer`, or from the last iterate, go on with this run."""
     progress, last = loop.progress, loop.point.x
     complete_progress(loop)
+    if (batch := loop.point.batch) and batch.position == progress.position:
+        loop.feed.put_back(batch, loop.optimizer)
     is_used_up = ending.status is Status.DONE or ending.is_plateau
     progress.is_over = is_used_up and not loop.feed.is_repeatable
     if answer is not last:

@@ -51,10 +51,16 @@ class GradientSolver:
     def init(self, x: Tree, is_new: bool, progress: Progress, history: History) -> None:
         optimizer, self._progress, self._history = self.optimizer, progress, history
         self.point = Point(optimizer.feasible(x) if is_new else x)
+        # One batch of a step says little of their mean, so under `accumulate` all must pass.
+        is_split = progress.batches is not None and settings_of(optimizer.policy).accumulate > 1
+        self._tests_each_batch = is_split and self.gtol is not None
         self._advance = optimizer.step if is_writable(x) else optimizer.update
 
     def step(self) -> None:
-        point = self.point
+        point, progress = self.point, self._progress
+        if self._tests_each_batch:
+            is_flat_so_far = progress.is_step_flat or not self.optimizer.held
+            progress.is_step_flat = is_flat_so_far and self._meets_gtol(point)
         point.batch = None
         point.x = self._advance(point.x, point.grads, weight=point.own_weight)
 
@@ -76,7 +82,7 @@ class GradientSolver:
         if self.gtol is None and not self._history.trend(self._progress.trend).is_steady(1e-6):
             return None
         self.point.detach()
-        if (answer := self.answer()) is self.point.x:
+        if (answer := self.answer()) is self.point.x or self._stands_for(answer, TO_STOP):
             return self._test(self.point, TO_STOP, spares=2)
         if self.objective.count + 3 > self.objective.maxfev:
             return None
@@ -84,14 +90,29 @@ class GradientSolver:
 
     def judge(self, point: Point) -> str | None:
         point.detach()
-        return self._test(point, TO_ACCEPT)
+        how = self._test(point, TO_ACCEPT)
+        if not how and point is not self.point and self._stands_for(point.x, TO_ACCEPT):
+            return self._test(self.point, TO_ACCEPT)
+        return how
+
+    def _stands_for(self, average: Tree, tolerance: float) -> bool:
+        """Whether to test the iterate instead. An average nears a bound, but never rests on it."""
+        x, start = self.point.x, self._progress.start
+        if not (self.point.batch and settings_of(self.optimizer.policy).is_constrained):
+            return False
+        distance = Distance(x, x if start is None else start, tolerance, self.objective.team)
+        return distance.is_beside(average)
+
+    def _meets_gtol(self, point: Point) -> bool:
+        is_met = self.optimizer.is_stationary(point.x, self._mean(point), self.gtol or 0.0)
+        return self.objective.team.all(is_met) if self.objective.team.is_parallel else is_met
 
     def _test(self, point: Point, tolerance: float, spares: int = 0) -> str | None:
         """It leaves `spares` of the evaluations that `maxfev` allows."""
         optimizer, objective, team = self.optimizer, self.objective, self.objective.team
         if self.gtol is not None:
-            is_met = optimizer.is_stationary(point.x, self._mean(point), self.gtol)
-            if (team.all(is_met) if team.is_parallel else is_met) and objective.has_gradient(point):
+            may_be_flat = self._progress.is_step_flat or not self._tests_each_batch
+            if may_be_flat and self._meets_gtol(point) and objective.has_gradient(point):
                 return "the projected gradient is within gtol"
             return None
         if not objective.has_gradient(point):

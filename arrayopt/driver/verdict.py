@@ -54,6 +54,7 @@ def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
 def _remarks(loop: Loop) -> str:
     skipped, has_withheld = loop.optimizer.skipped, loop.keeper and loop.keeper.has_withheld
     remarks = f" It skipped {skipped} gradients." if skipped else ""
+    remarks += " x is the best check of EarlyStopping." * (loop.audience.best() is not None)
     return remarks + (" It has not been saved since its loss soared." if has_withheld else "")
 
 

@@ -16,7 +16,7 @@ class EpochFeed(Feed):
     A batch's last argument is its share of the rows of its step.
     """
 
-    has_batches, is_repeatable, most_skips = True, False, float("inf")
+    has_batches, is_repeatable, has_any_batch, most_skips = True, False, False, float("inf")
     length: int
     per_epoch: int
 

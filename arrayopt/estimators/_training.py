@@ -159,20 +159,21 @@ class TrainedMLP(BaseMLP):
     def _unit_of_weight(self, weights: Any, samples: int, is_partial: bool) -> float:
         """The mean over all samples. That of each batch would even out their weights."""
         mean = 1.0 if weights is None else float(weights.mean())
-        if not mean:
-            raise ValueError("sample_weight is zero for every training sample")
         if is_partial and self.t_ and (before := self._mean_weight):
             mean = before + (mean - before) * samples / (self.t_ + samples)
+        if not mean:
+            raise ValueError("sample_weight or class_weight is zero for every training sample")
         self._mean_weight = mean
         return mean
 
     def _run(self, loop: Loop) -> Ending:
-        """A fit that diverges leaves the weights as they were."""
+        """A fit that diverges leaves the weights as they were, and a fresh optimizer."""
         with Signals(takes_sigterm=False) as signals:
             ending = loop.until_the_end(signals)
         has_stepped = loop.progress.accepted >= 0 or ending.status is Status.INTERRUPTED
         if ending.status is Status.DIVERGED or not has_stepped:
-            loop.progress.memories.clear()
+            self.optimizer_.reset()  # its momentum and averages would ruin the next fit
+            self.optimizer_.t = loop.history.origin
             cause = ending.event if has_stepped else "No gradient was finite"
             raise ValueError(f"The fit diverged in epoch {self.n_iter_ + 1}. {cause}. {ADVICE}")
         answer, is_best = loop.answer(), loop.audience.best() is not None

@@ -63,6 +63,7 @@ class ScheduleFreeAdamW(Policy):
 
     rule = staticmethod(schedule_free_adamw)
     offset_to_average = staticmethod(_to_average)
+    offset_to_iterate = "lead"
 
 
 class LookaheadState(NamedTuple):

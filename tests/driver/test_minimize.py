@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import matplotlib
 import numpy as np
@@ -275,3 +276,31 @@ def test_maxfev_is_never_exceeded(maxfev, options, batches, callbacks):
     assert len(calls) == result.nfev <= maxfev
     assert result.success or ("maxfev" in result.message and result.nfev >= maxfev - 2)
     assert result.fun == bowl(result.x)[0] or not calls
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bounds": (0, 1)},
+        {"project": lambda x: np.clip(x, 0, 1)},
+        {"bounds": (0, 1), "lr_scale": 3},
+    ],
+    ids=["bounds", "project", "scaled"],
+)
+@pytest.mark.parametrize("gtol", [None, 1e-9])
+@pytest.mark.parametrize("make", [ao.ScheduleFreeAdamW, partial(ao.SGD, average=0.9)])
+def test_an_average_converges_onto_an_active_constraint(make, options, gtol):
+    def fun(x):
+        return np.sum((x - [-1, 0.25, 3]) ** 2), 2 * (x - [-1, 0.25, 3])
+
+    result = minimize(fun, [0.5] * 3, make(lr=0.1, **options), gtol=gtol, maxiter=3000)
+    assert result.success
+    assert_close(result.x, np.array([0, 0.25, 1]), atol=1e-7)
+
+
+def test_under_accumulate_every_batch_of_a_step_must_meet_gtol():
+    Z = np.array([[0.0, 0], [1, 0], [0, 1], [0, 0]])
+    batches, policy = in_order(Z, Z @ [1, -2], epochs=500), ao.SGD(lr=0.5, accumulate=4)
+    result = minimize(regression, [0, 0], policy, batches=batches, gtol=1e-6)
+    assert (result.success, result.nit < 100) == (True, True)
+    assert_close(result.x, np.array([1, -2]), atol=1e-6)

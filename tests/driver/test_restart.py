@@ -281,3 +281,12 @@ def test_an_empty_file_is_no_checkpoint_and_a_saved_result_is_one(file):
     ao.save(file, first.optimizer, first.x)
     second = minimize(bowl, [0], policy, maxiter=9, callbacks=ao.Checkpoint(file))
     assert second.x == minimize(bowl, [0], policy, maxiter=9).x
+
+
+@pytest.mark.parametrize("maxiter", [4, None])
+def test_a_list_of_other_batches_is_refused(file, maxiter):
+    minimize(
+        regression, [0] * 3, batches=[(X, y)] * 9, maxiter=maxiter, callbacks=ao.Checkpoint(file)
+    )
+    with pytest.raises(ValueError, match="gives another loss"):
+        minimize(regression, [0] * 3, batches=[(X, -y)] * 9, callbacks=ao.Checkpoint(file))

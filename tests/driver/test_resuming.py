@@ -61,7 +61,7 @@ def test_a_second_ctrl_c_stops_the_function_at_once():
 def test_an_iterator_loses_no_batch_to_a_limit():
     rows, policy = iter(np.arange(9.0)), ao.SGD(lr=0.5, accumulate=2)
     result = minimize(to_rows, [0], policy, batches=rows, maxiter=1)
-    for limit in ({"maxfev": 4}, {}):
+    for limit in ({"maxfev": 4}, {"callbacks": ao.TimeLimit(0)}, {}):
         result = minimize(to_rows, result.x, optimizer=result.optimizer, batches=rows, **limit)
     assert_same(result.x, minimize(to_rows, [0], policy, batches=np.arange(9.0)).x)
 

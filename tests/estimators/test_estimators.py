@@ -310,3 +310,18 @@ def test_a_large_model_gets_the_same_penalty_from_the_step(policy, monkeypatch):
     fused = clone(model.set_params(random_state=0)).fit(X, y, 1 + y)
     monkeypatch.setattr("arrayopt.estimators._penalty.FEWEST_COEFFICIENTS", np.inf)
     assert_close(fused.coefs_, model.fit(X, y, 1 + y).coefs_, 1e-7, 1e-9)
+
+
+@pytest.mark.parametrize("options", [{"average": 0.9}, {"momentum": 0.9}], ids=str)
+def test_a_warm_start_that_diverged_does_not_spoil_the_next(options):
+    model = MLPRegressor((), optimizer=ao.SGD(lr=0.01, **options), warm_start=True, batch_size=20)
+    score = model.set_params(random_state=0).fit(X, y).score(X, y)
+    with pytest.raises(ValueError, match="diverged"):
+        model.fit(1e4 * X, y)
+    assert model.fit(X, y).score(X, y) > score - 0.01
+
+
+def test_partial_fit_takes_a_chunk_whose_only_class_has_no_weight():
+    model = MLPClassifier(alpha=0, optimizer=ao.SGD(), class_weight={0: 0})
+    before = model.partial_fit(X, y, classes=[0, 1, 2]).predict_proba(X)
+    assert_same(model.partial_fit(X[:9], y[:9]).predict_proba(X), before)
