@@ -32,8 +32,8 @@ class Feed:
     """Whether a batch that the run looks at, and then does not step on, is there to resume with."""
     is_repeatable = True
     """Whether a later call can go on in these batches by their position."""
-    has_any_batch = True
-    """Whether `at` gives any batch."""
+    has_random_access = True
+    """Whether `at` gives the batch at any position."""
     length: int | None = None
     per_epoch: int | None = None
     """If it is None, each step counts as an epoch."""
@@ -108,7 +108,7 @@ class IterableFeed(Feed):
 
     def __init__(self, source: Iterable[Any], team: Team) -> None:
         self._source, self._items, self._team = source, iter(source), team
-        self.has_any_batch = team.all(isinstance(source, list | tuple))
+        self.has_random_access = team.all(isinstance(source, list | tuple))
         lengths = team.gather(len(source) if isinstance(source, Sized) else -1)
         self.length = max(lengths) if min(lengths) >= 0 else None
         self.most_skips = 10_000 if self.length is None else float("inf")

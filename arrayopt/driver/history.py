@@ -47,7 +47,7 @@ class History:
             new = self._columns[name][first:]
             early = early + new[: EARLY_STEPS - len(early)].tolist()
             summary[name] = early, (recent + new[-RECENT_STEPS:].tolist())[-RECENT_STEPS:]
-        summary["peak"] = float(np.max(new, initial=summary.get("peak", 0.0)))
+        summary["peak"] = float(np.max(self._norms[first:], initial=summary.get("peak", 0.0)))
         summary["step"] = self.origin + len(self.losses)
         return Trend(summary)
 

@@ -116,7 +116,7 @@ def complete_progress(loop: Loop) -> None:
     point, loop.progress.check = loop.point, None
     loop.progress.unheard = list(map(name_of, loop.audience.unheard))
     loop.progress.attach(loop.optimizer)  # a callback may have reset it
-    if point.batch and loop.feed.has_any_batch and math.isfinite(found := _fingerprint(point)):
+    if point.batch and loop.feed.has_random_access and math.isfinite(found := _fingerprint(point)):
         loop.progress.check = point.batch.position, found
     loop.history.trend(loop.progress.trend)
 

@@ -16,7 +16,8 @@ class EpochFeed(Feed):
     A batch's last argument is its share of the rows of its step.
     """
 
-    has_batches, is_repeatable, has_any_batch, most_skips = True, False, False, float("inf")
+    has_batches, most_skips = True, float("inf")
+    is_repeatable = has_random_access = False
     length: int
     per_epoch: int
 
