@@ -13,6 +13,7 @@ plugins:
 nav:
   - index.md
   - choosing.md
+  - yellowfin.md
   - options.md
   - checkpoints.md
   - minimize.md

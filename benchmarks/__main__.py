@@ -7,6 +7,7 @@ import sys
 from .timing import describe_machine
 
 SECTIONS = [
+    "tuning",
     "steps",
     "interfaces",
     "scaling",

@@ -13,7 +13,7 @@ from .timing import MODELS, Shapes, print_header, print_row, race, random_arrays
 
 PEERS = ("CuPy", *peers.FRAMEWORKS)
 GPU_MODELS = {name: MODELS[name] for name in ("10k", "200 × 1k", "1M")} | {"100M": [(10**8,)]}
-BYTES_MOVED = {"Adadelta": 28, "Padam": 36, "YellowFin": 44, "Adam": 28}
+BYTES_MOVED = {"Adadelta": 28, "Padam": 36, "YellowFin": 68, "Adam": 28}
 """For each element, with no finite check."""
 
 

@@ -1,7 +1,7 @@
 """The description of one field of a leaf's state."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 from .dtypes import precision, state_dtype
 
@@ -29,3 +29,11 @@ ELEMENTWISE = StateField()
 def field_of(annotation: object) -> StateField:
     marks = getattr(annotation, "__metadata__", ())
     return next((mark for mark in marks if isinstance(mark, StateField)), ELEMENTWISE)
+
+
+def array_fields(state_type: Any) -> dict[str, StateField]:
+    """Those of a rule's named tuple that have no default, or are marked as arrays."""
+    hints = get_type_hints(state_type, include_extras=True)
+    fields = {name: field_of(hints.get(name)) for name in state_type._fields}
+    defaults = state_type._field_defaults
+    return {k: f for k, f in fields.items() if k not in defaults or f is not ELEMENTWISE}

@@ -1,7 +1,6 @@
 """Calling a rule directly, on arrays of any parameter dtype."""
 
 import functools
-import typing
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -9,7 +8,7 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from .._arrays.dtypes import PARAMETER_DTYPES, PARTS, dtype_name, from_pairs, state_dtype, to_pairs
-from .._arrays.fields import Extent, field_of
+from .._arrays.fields import Extent, array_fields
 from .._arrays.types import Array, F
 from .._tracing.standins import StandIn
 
@@ -55,9 +54,8 @@ def update_rule(rule: F) -> F:
 
 
 def _map_arrays(function: Callable[[Array], Array], state: Any) -> Any:
-    hints = typing.get_type_hints(type(state), include_extras=True)
-    names = (name for name in state._fields if name not in state._field_defaults)
-    names = (name for name in names if field_of(hints.get(name)).extent is Extent.ELEMENTS)
+    names = (k for k, field in array_fields(type(state)).items() if field.extent is Extent.ELEMENTS)
+    names = (name for name in names if hasattr(getattr(state, name), "dtype"))
     return state._replace(**{name: function(getattr(state, name)) for name in names})
 
 

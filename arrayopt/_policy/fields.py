@@ -135,6 +135,11 @@ class Checked:
     def __getstate__(self) -> dict[str, Any]:
         return self.get_params(deep=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A field that is newer than a pickle has its default."""
+        defaults = {name: field.default for name, field in fields_of(self.__class__).items()}
+        vars(self).update(defaults | state)
+
     def __sklearn_clone__(self) -> Self:
         return copy.deepcopy(self)
 

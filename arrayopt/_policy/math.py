@@ -24,6 +24,8 @@ Summary: TypeAlias = Annotated[Array, StateField(Extent.ANY)]
 """A state field, or a result of an `array_function`, of any shape. It starts as a 0-d zero."""
 StartsAtX: TypeAlias = Annotated[Array, StateField(starts_at_x=True)]
 """A state field that starts as a copy of the parameter, and not at zero."""
+StartsAtZero: TypeAlias = Annotated[Array, StateField()]
+"""Marks a state field as an array although it has a default, which must be 0."""
 
 
 def ema(average: Array, value: Array, decay: float) -> Array:

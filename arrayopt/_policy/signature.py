@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from .._arrays.fields import StateField, field_of
+from .._arrays.fields import StateField, array_fields
 from .._arrays.types import Traced, cached
 from .fields import Checked, fields_of
 from .ranges import Bounds, Interval, Range, Tuple
@@ -35,9 +35,8 @@ def signature_of(rule: Callable[..., object]) -> RuleSignature:
         raise TypeError(f"the state of the rule {name} must be annotated with a NamedTuple class")
     for taken in set(state_type._fields) & set(OPTION_FIELDS):
         raise TypeError(f"the state of {name} cannot have a field {taken!r}; an option uses it")
-    hints = typing.get_type_hints(state_type, include_extras=True)
-    defaults = state_type._field_defaults
-    fields = {key: field_of(hints.get(key)) for key in state_type._fields if key not in defaults}
+    fields = array_fields(state_type)
+    defaults = {k: value for k, value in state_type._field_defaults.items() if k not in fields}
     return RuleSignature(name, keywords, state_type, fields, defaults)
 
 

@@ -125,9 +125,10 @@ def prodigy(
     m, v = moments(state, d * g, beta1, beta2)
     v = saturated(v)
     s = beta3 * state.s + d * (d if safeguard_warmup else rate) * g
-    gain, s_size = totals(g * (state.x0 - x), xp.abs(s))
+    gain, s_size, s_x = totals(g * (state.x0 - x), xp.abs(s), xp.abs(s * x))
     progress = beta3 * state.progress + d * rate * gain
-    d = _larger(d, d_coef * progress / s_size) if s_size else d
+    rounding = 2 * float(xp.finfo(x.dtype).eps) * s_x  # a shorter step would never move x
+    d = _larger(d, d_coef * progress / s_size, rounding / s_size) if s_size else d
     step = -rate * (m / (xp.sqrt(v) + d * eps) + weight_decay * x)
     return step, ProdigyState(m, v, s, state.x0, d, progress)
 
@@ -142,7 +143,7 @@ class Prodigy(Policy):
         x ← x − a·(m/(√v + dε) + weight_decay·x)
 
     `beta3=None` means √β₂. Mishchenko and Defazio 2023, arXiv:2306.06101; the same numbers as
-    optax, but finite after a zero first gradient.
+    optax, but finite after a zero first gradient, and d is raised if it is too small to change x.
 
     >>> x = np.zeros(2)
     >>> ao.Optimizer(ao.Prodigy(d0=0.1)).step(x, [1.0, -2.0]).round(4).tolist()

@@ -136,7 +136,7 @@ def test_a_step_waits_only_for_sums(cupy, policy, waits):
         cupy.events.clear()
         opt.step(x, g)
         _, state = ao.update(policy, x, g, state)
-        assert all(size <= 8 for kind, size in cupy.events if kind == "wait")
+        assert all(size <= 20 for kind, size in cupy.events if kind == "wait")
     kinds = [kind for kind, _ in cupy.events]
     assert kinds == (["launch", "wait"] * waits + ["launch"]) * 2
 

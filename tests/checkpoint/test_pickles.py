@@ -67,9 +67,14 @@ def make_objects():
     }
 
 
+def same_rule(tree):
+    """YellowFin has changed since; test_stored_yellowfin.py follows its runs."""
+    return {name: entry for name, entry in tree.items() if name[0] != "a"}
+
+
 def never_rested(tree):
     """Version 0.1.0 left out of an average the steps that its leaf sat out."""
-    return {name: entry for name, entry in tree.items() if name not in "fg"}
+    return {name: entry for name, entry in same_rule(tree).items() if name not in "fg"}
 
 
 @pytest.fixture
@@ -91,10 +96,10 @@ def test_policies_and_leaf_states(stored, fresh):
 def test_an_optimizer_goes_on(stored, fresh, kind):
     opt, x = stored[kind] if kind == "optimizer" else ao.load(io.BytesIO(stored[kind]))
     unbroken, y = fresh["optimizer"]
-    assert_close((opt.t, opt.stats), (3, unbroken.stats))
+    assert_close((opt.t, same_rule(opt.stats)), (3, same_rule(unbroken.stats)))
     iterates = [x["f"].copy()]  # it had moved in just one step
     for t in range(8, 15):
-        assert_close(opt.step(x, gradients(t)), unbroken.step(y, gradients(t)))
+        assert_close(*map(same_rule, (opt.step(x, gradients(t)), unbroken.step(y, gradients(t)))))
         iterates += [] if opt.held else [x["f"].copy()]
     assert_close(never_rested(opt.averaged(x)), never_rested(unbroken.averaged(y)))
     assert_close(opt.averaged(x)["f"], np.average(iterates, 0, 0.9 ** np.arange(4, -1, -1)))
@@ -105,7 +110,7 @@ def test_a_state_goes_on(stored, fresh):
     for state, x in (stored["state"], fresh["state"]):
         for t in range(8, 15):
             x, state = ao.update(POLICY, x, gradients(t), state)
-        results.append((x, never_rested(state.averaged(x)), state.t))
+        results.append((same_rule(x), never_rested(state.averaged(x)), state.t))
     assert_close(*results)
 
 

@@ -49,8 +49,7 @@ CLASSICS = {
     ("name", "policy"),
     [
         *((name, ao.Adam(lr=ao.schedules.Cosine(0.1, 30_000))) for name in CLASSICS),
-        # YellowFin stays at the saddle on Wood's way down.
-        *((name, ao.YellowFin()) for name in CLASSICS if name != "Wood"),
+        *((name, ao.YellowFin()) for name in CLASSICS),
     ],
 )
 def test_classic_functions(name, policy):

@@ -13,6 +13,7 @@ import arrayopt as ao
 
 from ..policies import both_floats, random_run
 from ..ways import FUSED, assert_close, assert_same
+from .yellowfin_by_hand import iterates
 
 scales = pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 both_forms = pytest.mark.parametrize("form", [ao.YellowFin, ao.RumaleYellowFin])
@@ -54,6 +55,21 @@ def test_converges_untuned_and_stays_converged(problem, start, scale):
     best = minimize(problem, start, jac=True, method="BFGS", tol=1e-12).fun
     history = losses(ao.YellowFin(), problem, np.array(start), 20_000, scale)
     assert history[4999:].max() - best < 1e-6
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"precondition": False}, {"lr": ao.schedules.Cyclic(0.1, 2, 30), "window_width": 4}],
+    ids=repr,
+)
+@pytest.mark.parametrize("start", [0.0, 0.5, 40.0])
+def test_follows_its_documented_equations(settings, start):
+    def gradient(k, w):  # a smooth descent releases the brake, and a spike is clipped
+        return least_squares(w)[1] * (1e3 if k == 90 else 1)
+
+    x, opt = np.full(10, start), ao.Optimizer(ao.YellowFin(**settings))
+    for k, expected in enumerate(iterates(x, gradient, 150, **settings), 1):
+        assert_close(opt.step(x, gradient(k, x)), expected, 1e-6, 1e-7)
 
 
 @functools.cache
@@ -99,7 +115,6 @@ def test_the_papers_rate():
     # On the first step u = 1, L = ‖g‖ = 5 and the warm-up is 1/200.
     g = np.array([3.0, 4])
     assert_close(FUSED.start(ao.YellowFin(paper_rate=True), 0 * g).step(g), -g / 200 / 25)
-    assert_close(FUSED.start(ao.YellowFin(), 0 * g).step(g), -g / 200 / 5)
 
 
 def test_a_changed_rate_scales_rumales_step_by_its_ratio_to_the_first(way):
@@ -112,9 +127,9 @@ def test_a_changed_rate_scales_rumales_step_by_its_ratio_to_the_first(way):
         assert_close(run.step(g, lr=0.01 * ratio), x)
 
 
-@both_forms
-def test_stats_say_what_was_tuned(form):
-    opt, [x], grads = ao.Optimizer(form()), *random_run(0, [(4,)], 30)
+@pytest.mark.parametrize("policy", [ao.YellowFin(precondition=False), ao.RumaleYellowFin()])
+def test_stats_say_what_was_tuned(policy):
+    opt, [x], grads = ao.Optimizer(policy), *random_run(0, [(4,)], 30)
     for [g] in grads[:-1]:
         opt.step(x, g)
     velocity, before = opt.state[""].velocity.copy(), x.copy()

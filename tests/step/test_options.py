@@ -130,7 +130,7 @@ def test_a_leaf_with_no_gradient_is_left_out(way, make):
 def test_yellowfin_measures_a_late_leaf_from_where_it_starts(way):
     def distance_moved(start):
         grads = [[1.0, None]] * 3 + [[1.0, 1.0]] * 20
-        return way.trajectory(ao.YellowFin(lr=0.01), [0.0, start], grads)[-1][1] - start
+        return way.trajectory(ao.YellowFin(), [1.0, start], grads)[-1][1] - start
 
     assert_close(distance_moved(1000.0), distance_moved(0.0), 1e-6)
 
