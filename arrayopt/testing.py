@@ -57,7 +57,7 @@ def check_policy(policy: Policy | type[Policy], *, variations: int = 3, seed: in
 def vary(policy: Policy, source: random.Random, also: tuple[str, ...] = ()) -> Policy:
     """A copy with its rule's fields, and those in `also`, somewhere in their ranges."""
     varied, fields = own_copy(policy), fields_of(policy.__class__)
-    for name in (*signature_of(type(policy).rule).hyperparameters, *also):
+    for name in (*_own_fields(policy), *also):
         if source.random() < 0.75:
             value = _sample(fields[name].range, getattr(policy, name), source)
             try:
@@ -65,6 +65,11 @@ def vary(policy: Policy, source: random.Random, also: tuple[str, ...] = ()) -> P
             except ValueError:  # it does not fit with the other fields
                 continue
     return varied  # type: ignore[no-any-return]
+
+
+def _own_fields(policy: Policy) -> list[str]:
+    """A rule that takes `lr_scale` is only told of it."""
+    return [name for name in signature_of(type(policy).rule).hyperparameters if name != "lr_scale"]
 
 
 def _sample(allowed: Range, current: Any, source: random.Random) -> Any:
@@ -86,7 +91,7 @@ def _sample(allowed: Range, current: Any, source: random.Random) -> Any:
 
 
 def _without_options(policy: Policy) -> Policy:
-    own = signature_of(type(policy).rule).hyperparameters
+    own = _own_fields(policy)
     kept = {k: v for k, v in policy.get_params(deep=False).items() if k in own or k not in OPTIONS}
     if isinstance(policy, Wrapper):
         kept["policy"] = _without_options(policy.policy)

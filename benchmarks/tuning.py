@@ -28,6 +28,7 @@ ABLATIONS = {
     "the preconditioner": ({"precondition": False}, {}),
     "the tuned momentum, for none": ({"max_momentum": 0.0}, {}),
     "the reach, for a length of 1": ({}, {"recent_reach": lambda *_: 1.0}),
+    "the quick opening": ({}, {"OPENING_STEPS": 0}),
     "forgetting": ({}, {"RECENCY": 0.0}),
     "the gain": ({}, {"brake_release": lambda *_: 0.0}),
     "the brake's floor under growing gradients": ({}, {"brake": lambda _, norm_sum, __: norm_sum}),

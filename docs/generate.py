@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -66,47 +65,34 @@ def rules_page():
     return "\n".join([INTRODUCTION, *map(overview, POLICIES), *map(section, POLICIES)]) + "\n"
 
 
-def final_loss(example, data, policy, scale):
-    """After 10 epochs of the digits MLP, with the loss multiplied by `scale`."""
-    params, opt = example["new_model"](), ao.Optimizer(policy)
-    try:
-        for batch in ao.minibatches(*data):
-            opt.step(params, [scale * g for g in example["loss_and_grads"](params, *batch)[1]])
-    except ao.NonFiniteError:
-        return np.inf
-    return example["loss_and_grads"](params, *data)[0]
+def tables(page, first_titles):
+    """The titles and the rows of each table of a page that begins with these titles."""
+    for block in (HERE / page).read_text(encoding="utf-8").split("\n\n"):
+        if block.startswith(first_titles):
+            titles, _, *rows = (line[2:-2].split(" | ") for line in block.splitlines())
+            yield titles, rows
 
 
-def draw_comparison(file, points=17):
-    example = runpy.run_path(str(HERE / "examples/digits_mlp.py"))
-    X, _, y, _ = example["load_data"]()
-    policies = [
-        ao.Adadelta(),
-        ao.Padam(),
-        ao.YellowFin(),
-        ao.Adam(),
-        ao.SGD(momentum=0.9),
-        ao.Prodigy(),
-    ]
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    by_rate, by_scale = figure.subplots(1, 2, sharey=True)
-    factors, scales = np.geomspace(1e-2, 1e3, points), np.geomspace(1e-4, 1e4, points)
-    for policy in policies:
-        rated = (dataclasses.replace(policy, lr=policy.lr * factor) for factor in factors)
-        losses = [final_loss(example, (X, y), each, 1) for each in rated]
-        by_rate.loglog(factors, np.minimum(losses, 9), ".-", label=type(policy).__name__)
-        losses = [final_loss(example, (X, y), policy, scale) for scale in scales]
-        by_scale.loglog(scales, np.minimum(losses, 9), ".-")
-    by_rate.set(xlabel="lr, as a multiple of the default", ylabel="training loss after 10 epochs")
-    by_scale.set(xlabel="scale of the loss, at the default lr", ylim=(2e-3, 4))
-    figure.legend(loc="outside upper center", ncols=len(policies), frameon=False)
+def draw_comparison(file):
+    """From the held-out problems of choosing.md."""
+    titles, rows = next(tables("choosing.md", "| problem | steps"))
+    problems, shares = [row for row in rows if row[1]], np.linspace(0, 1, 41)
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes, colours = figure.subplots(), {}
+    for column, title in enumerate(titles[2:], 2):
+        spent = [int(row[column]) / int(row[1]) for row in problems if row[column]]
+        reached = np.searchsorted(np.sort(spent), shares + 1e-9)
+        colour = colours.setdefault(title.rstrip("*"), f"C{len(colours)}")
+        style = "--" if title.endswith("*") else "-"
+        axes.step(shares, reached, style, where="post", color=colour, label=title)
+    axes.set(xlabel="share of the steps spent", ylabel=f"targets reached, of {len(problems)}")
+    figure.legend(loc="outside right center", frameon=False, title="* with a tuned rate")
     figure.savefig(file, dpi=100)
 
 
 def draw_speed(file):
     """From the first table of performance.md."""
-    lines = (HERE / "performance.md").read_text(encoding="utf-8").partition("| rule | model")[2]
-    rows = [line.strip("| ").split(" | ") for line in lines.partition("\n\n")[0].splitlines()[2:]]
+    _, rows = next(tables("performance.md", "| rule | model"))
     rules, models = (list(dict.fromkeys(row[i] for row in rows)) for i in (0, 1))
     figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
@@ -125,5 +111,4 @@ def draw_speed(file):
 if __name__ == "__main__":
     (HERE / "rules.md").write_text(rules_page(), encoding="utf-8")
     draw_speed(HERE / "speed.png")
-    with np.errstate(all="ignore"):
-        draw_comparison(HERE / "comparison.png")
+    draw_comparison(HERE / "comparison.png")

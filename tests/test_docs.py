@@ -42,8 +42,7 @@ def test_pages(page, tmp_path, monkeypatch):
 def test_the_rules_page_is_current_and_the_plots_draw(tmp_path):
     generate = runpy.run_path(str(ROOT / "docs/generate.py"))
     assert generate["rules_page"]() == (ROOT / "docs/rules.md").read_text(encoding="utf-8")
-    with np.errstate(all="ignore"):
-        generate["draw_comparison"](tmp_path / "comparison.png", points=2)
+    generate["draw_comparison"](tmp_path / "comparison.png")
     generate["draw_speed"](tmp_path / "speed.png")
     assert [file.read_bytes()[1:4] for file in tmp_path.iterdir()] == [b"PNG"] * 2
 

@@ -190,7 +190,7 @@ def _overridden(policy: Policy, entry: dict[str, Any]) -> Policy:
     rule = type(policy).rule
     for name in changes:
         _refuse_whole_model_option(name)
-        is_rules = name in signature_of(rule).hyperparameters and name != "weight_decay"
+        is_rules = name in signature_of(rule).hyperparameters and name not in OPTIONS
         if is_rules and reach_of(rule, policy).spans_model:
             raise ValueError(
                 f"{name} cannot differ, because {type(policy).__name__} tunes itself over the "

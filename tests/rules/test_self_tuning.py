@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
-from sklearn.datasets import load_diabetes
+from sklearn.datasets import load_diabetes, load_digits, load_iris
 from sklearn.linear_model import LinearRegression
 
 import arrayopt as ao
-from arrayopt.estimators import MLPRegressor
+from arrayopt.estimators import MLPClassifier, MLPRegressor
 
 from ..policies import both_floats
 from ..ways import assert_close
@@ -76,6 +76,29 @@ def test_a_linear_estimator_fits_diabetes():
     data = load_diabetes(return_X_y=True)
     model = MLPRegressor((), optimizer=ao.YellowFin(), random_state=0).fit(*data)
     assert model.score(*data) > LinearRegression().fit(*data).score(*data) - 0.02
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_dozen_steps_are_enough_for_early_stopping_to_see_progress(seed):
+    data = load_iris(return_X_y=True)
+    model = MLPClassifier(optimizer=ao.YellowFin(), early_stopping=True, random_state=seed)
+    assert model.fit(*data).score(*data) > 0.8
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("scale", [0.01, 10])
+@pytest.mark.parametrize("pattern", ["*", "coefs/1"])
+def test_lr_scale_neither_starves_nor_inflates_the_reach(pattern, scale):
+    images, labels = load_digits(return_X_y=True)
+    policy = ao.YellowFin(groups={pattern: {"lr_scale": scale}})
+    model = MLPClassifier(32, optimizer=policy, batch_size=32, max_iter=8, random_state=0)
+    assert model.fit(images / 16, labels).score(images / 16, labels) > 0.93
+
+
+@pytest.mark.parametrize("lr", [ao.schedules.InverseTime(1), ao.schedules.Piecewise([5], [1, 0.001])])
+def test_an_exact_run_makes_up_for_a_rate_that_falls_too_soon(lr):
+    path = descend(lambda w, _: X.T @ (X @ w - Y), [0, 0], 5000, ao.YellowFin(lr=lr))
+    np.testing.assert_allclose(path[-1], [1, 2], 1e-5)
 
 
 @both_floats

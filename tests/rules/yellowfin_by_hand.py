@@ -15,6 +15,8 @@ def iterates(x, gradient, steps, lr=1.0, decay=0.999, window_width=20, max_momen
         p = np.sqrt(squares + g**2 + 1e-308) if precondition else np.ones_like(g)
         p = p / p.mean()
         n, speed = np.sqrt(np.sum(g**2 / p)), np.sqrt(np.sum(p * velocity**2))
+        is_unchanged, peak = np.sum((g - m) ** 2 / p) < 1e-3 * n**2, max(peak, rate)
+        share = min(1, rate / peak / max(a, 1e-9) ** 5)
         a += ((-g @ velocity / (n * speed) if k > 1 else 0) - a) / 4
         if k > 1 and n > U:
             g, n = g * U / n, U
@@ -38,16 +40,17 @@ def iterates(x, gradient, steps, lr=1.0, decay=0.999, window_width=20, max_momen
         kappa, rho = k / (k + 1.5), max(a, 0) ** 5 * min(0.2, 100 / k)
         if k == 1:
             size = np.mean(p * abs(x))
-            r = 1e-4 * np.sqrt(x.size) * (min(size, rate) if size else 1e-3 * rate)
+            r = 1e-3 * np.sqrt(x.size) * (min(size, rate) if size else 1e-4 * rate)
+        elif k <= 30 and is_unchanged:
+            r = 4 * r
         else:
             r = max(kappa * r, np.sqrt(np.sum(p * (x - anchor) ** 2)))
         anchor = kappa * anchor + (1 - kappa) * x
         squares = (1 - rho) * kappa**2 * (squares + g**2)
         fresh = (kappa * U) ** 2 + n**2
-        G = max(1, np.sqrt(fresh / ((1 - rho) * (rise * kappa * U / G) ** 2 + n**2)))
+        G = max(1, np.sqrt(fresh / ((1 - rho) * (rise * kappa * U / G) ** 2 + (share * n) ** 2)))
         U = max(np.sqrt(fresh), 1.2 * (1 - mu) * L / (3 * u**2))
 
-        peak = max(peak, rate)
         alpha = rate / peak * 1.2 * (1 - mu) * G * r / max(U, lately * np.sqrt(k) / 2)
         velocity = mu * velocity - alpha * g / p
         yield (x := x + velocity)

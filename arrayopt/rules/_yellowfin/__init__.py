@@ -16,13 +16,23 @@ from .tuning import measure, measure_gradient, tune, tune_as_published
 __all__ = ["Tuner", "YellowFin", "YellowFinState", "yellowfin"]  # pickles look for them here
 
 
+def _undoing(lr_scale: Array) -> Array:
+    """Fed back through the reach, a scale above 1 would inflate it, and one below ½ starve it."""
+    xp = array_namespace(lr_scale)
+    is_small = (lr_scale > 0) & (lr_scale < 0.5)
+    return 1 / xp.where(lr_scale > 1, lr_scale, xp.where(is_small, 2 * lr_scale, 1.0))
+
+
 @update_rule
 def yellowfin(
     x: Array, g: Array, state: YellowFinState, t: int,
     *, lr: float, decay: float, window_width: int, max_momentum: float, paper_rate: bool,
-    precondition: bool = True,
+    precondition: bool = True, lr_scale: float | Array = 1.0,
 ) -> tuple[Array, YellowFinState]:  # fmt: skip
-    """Return the step to add to `x`, and the next state. See `YellowFin`."""
+    """Return the step to add to `x`, and the next state. See `YellowFin`.
+
+    `lr_scale` is what the caller will multiply the step by.
+    """
     xp = array_namespace(x)
     m, velocity, x0, tuner, squares = state
     tiny, eps = float(xp.finfo(x.dtype).smallest_normal), float(xp.finfo(x.dtype).eps)
@@ -32,11 +42,11 @@ def yellowfin(
     else:
         ones, moved = xp.ones_like(g), x - x0
         divisor = xp.sqrt(squares + g * g + tiny) if precondition else ones
-        factor = 1 / divisor
+        factor, own = 1 / divisor, moved * _undoing(ones * lr_scale)
         direction = factor * g
         sums = totals(
             direction * g, direction * m, factor * m * m, g * velocity,
-            divisor * velocity * velocity, divisor * moved * moved, divisor * xp.abs(x),
+            divisor * velocity * velocity, divisor * own * own, divisor * xp.abs(x),
             divisor, ones,
         )  # fmt: skip
         tuner = tune(tuner, measure(tiny, eps, *sums), lr, decay, window_width, max_momentum)

@@ -4,8 +4,10 @@ from math import hypot, sqrt
 
 from .state import Measures, Tuner
 
-FIRST_STEP = 1e-4
+FIRST_STEP = 1e-3
 """As a share of the parameters' size. The reach then grows by itself, exponentially."""
+OPENING_STEPS = 30
+"""In these, the reach quadruples for as long as the gradient has hardly changed."""
 RECENCY = 1.5
 """A distance from step i counts at step k by about (i/k)^RECENCY."""
 STRIDE = 1.2
@@ -20,11 +22,13 @@ def anchor_lag(step: int) -> float:
 
 def recent_reach(old: Tuner, seen: Measures, lag: float, lr: float) -> float:
     """The distance from the average of the iterates. It falls no faster than they are forgotten."""
-    if old.reach:
-        reach = max(seen.moved, (1 - lag) * old.reach)
-    else:
-        size = min(max(seen.size, 1e-12 * lr), lr) if seen.size else 1e-3 * lr
+    if not old.reach:
+        size = min(max(seen.size, 1e-12 * lr), lr) if seen.size else 1e-4 * lr
         reach = FIRST_STEP * size * seen.root_of_count
+    elif old.count < OPENING_STEPS and seen.surprise(1.0) < 1e-3 * seen.norm * seen.norm:
+        reach = 4 * old.reach
+    else:
+        reach = max(seen.moved, (1 - lag) * old.reach)
     return min(max(reach, seen.least_reach), seen.most_reach)
 
 
@@ -53,11 +57,13 @@ def brake_release(agreement: float, step: int) -> float:
     return agreement**5 * min(0.2, 100 / step) if agreement > 0 else 0.0
 
 
-def gain(old: Tuner, norm: float, lag: float, release: float) -> float:
+def gain(old: Tuner, norm: float, lag: float, release: float, fall: float) -> float:
     """The root of the sum of ‖g‖², over what the releases leave of it.
 
     A norm above all those in the window may be an instability, so it takes back as much gain.
+    Agreement also makes up for the `fall` of lr, which would otherwise starve the reach.
     """
     kept, rise = (1 - lag) * old.norm_sum, norm / max(old.window, default=norm)
     released = kept / old.gain * sqrt(1 - release) * max(rise, 1.0)
-    return max(1.0, hypot(kept, norm) / hypot(released, norm))
+    share = fall / max(fall, max(old.agreement, 0.0) ** 5) if 0 < fall < 1 else 1.0
+    return max(1.0, hypot(kept, norm) / hypot(released, share * norm))

@@ -20,7 +20,7 @@ def estimate(old: Tuner, seen: Measures, clip: float, weight: float, width: int)
     """Take in a gradient, times `clip`, with the given weight."""
     norm = clip * seen.norm
     window, log_low, log_high = curvature_range(old, norm, weight, width)
-    variance = gradient_variance(old, norm * norm - 2 * clip * seen.g_m + seen.m_m, weight)
+    variance = gradient_variance(old, seen.surprise(clip), weight)
     mean_norm, mean_square, distance = distance_to_optimum(old, norm, weight)
     high = max(exp(log_high), sqrt(mean_square))
     return window, log_low, log_high, high, variance, mean_norm, mean_square, distance
@@ -36,7 +36,6 @@ def curvature_range(
 
 
 def gradient_variance(old: Tuner, surprise: float, weight: float) -> float:
-    """`surprise` is ‖g − m‖², which rounding may have left below zero."""
     return (1 - weight) * (old.variance + weight * surprise if surprise > 0 else old.variance)
 
 

@@ -64,3 +64,7 @@ class Measures(NamedTuple):
     least_reach: float = 0.0
     most_reach: float = 0.0
     """Between these, the dtype can both move x and square the distance."""
+
+    def surprise(self, clip: float) -> float:
+        """‖clip·g − m‖², which rounding may leave below zero."""
+        return (clip * self.norm) * (clip * self.norm) - 2 * clip * self.g_m + self.m_m

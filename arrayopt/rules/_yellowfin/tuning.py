@@ -60,7 +60,7 @@ def tune(
     agreement = 0.75 * old.agreement + 0.25 * seen.cosine
     release, lag = length.brake_release(agreement, step), length.anchor_lag(step)
     norm_sum = length.norm_sum(old, clip * seen.norm, lag, u, low)
-    gain = length.gain(old, clip * seen.norm, lag, release)
+    gain = length.gain(old, clip * seen.norm, lag, release, lr / peak_lr)
     reach = length.recent_reach(old, seen, lag, lr)
 
     rate = length.STRIDE * (1 - momentum) * gain * reach / length.brake(old, norm_sum, step)
