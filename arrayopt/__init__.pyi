@@ -1,4 +1,4 @@
-from . import rules, schedules
+from . import projections, rules, schedules
 from ._arrays.errors import NonFiniteError
 from ._arrays.rows import Rows
 from ._arrays.types import Array, Schedule
@@ -162,6 +162,7 @@ __all__ = [
     "minibatches",
     "minimize",
     "norm",
+    "projections",
     "rms",
     "rules",
     "save",

@@ -139,26 +139,33 @@ class Optimizer:
         if not settings_of(self.policy).averages:
             raise ValueError("the policy keeps no average; set average= to a decay or 'uniform'")
         with self._holding():
-            return cast(Params, self._state.averaged(params))
+            return cast(Params, self._state.averaged(params, self.policy))
 
     def feasible(self, params: Params) -> Params:
         """Return the parameters as `bounds` and `project` would leave them. `params` stay as is."""
         with self._lock:
-            return cast(Params, self._stationarity.feasible(self.policy, self.t, params))
+            return cast(Params, self._stationarity.feasible(self.policy, self._state, params))
 
     def projected_gradient(self, params: Params, grads: Tree) -> Params:
         """Return the slope that the policy is free to descend, which is zero at a solution.
 
-        L2 decay counts. What `bounds`, `project`, a zero `lr_scale` or freezing forbids does not.
+        L2 decay and `l1` count. What `bounds`, `project`, a zero `lr_scale` or freezing forbids
+        does not. It is in the units of `x_scale`.
         """
         with self._lock:
-            return cast(Params, self._stationarity.gradient(self.policy, self.t, params, grads))
+            slope = self._stationarity.gradient(self.policy, self._state, params, grads)
+        return cast(Params, slope)
+
+    def x_scale(self, params: Params) -> Params:
+        """Return each element's unit under the option `x_scale`. A frozen leaf has zeros."""
+        with self._lock:
+            return cast(Params, self._stationarity.x_scale(self.policy, self._state, params))
 
     def is_stationary(self, params: Tree, grads: Tree, gtol: float) -> bool:
         """Whether no entry of the projected gradient is larger than `gtol`."""
         gtol = NOT_NEGATIVE.read("gtol", gtol)
         with self._lock:
-            return self._stationarity.holds(self.policy, self._state.t, params, grads, gtol)
+            return self._stationarity.holds(self.policy, self._state, params, grads, gtol)
 
     def mean_gradient(self, params: Tree, grads: Tree, *, weight: float = 1.0) -> Tree:
         """Return the mean of the ranks' gradients under `parallel="data"`, and else `grads`.

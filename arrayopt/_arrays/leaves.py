@@ -1,7 +1,7 @@
 """The checks on each parameter, gradient and option array. Every back end relies on these."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -178,6 +178,14 @@ def as_option(library: Library, leaf: Leaf, name: str, value: Any) -> Array:
             f"{leaf.shape} of {leaf_name(leaf.path)}; use groups to give it to some leaves only"
         )
     return library.xp.broadcast_to(array, leaf.shape)
+
+
+def projected_leaf(library: Library, project: Callable[[Array], Array], x: Array) -> Array:
+    """Call the user's function, and check what it gives."""
+    leaf = Leaf("", tuple(x.shape), dtype_name(x), "C", library.device(x))
+    new = adopt(library, leaf, name := "the result of project", given := project(library.plain(x)))
+    check_like(leaf, name, given, new)
+    return library.astype(new, leaf.dtype)
 
 
 def dtype_as_read(leaf: Leaf, array: Array) -> str:

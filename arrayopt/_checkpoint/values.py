@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import rules, schedules
+from .. import projections, rules, schedules
 from .._arrays.dtypes import dtype_name
 from .._arrays.libraries import library_of, to_numpy
 from .._policy.fields import Checked, fields_of, same_value
@@ -18,7 +18,7 @@ from .archive import Arrays
 _PLAIN = {type(None), bool, int, float, str}
 BUILT_IN = {
     name: kind
-    for module in (rules, schedules)
+    for module in (projections, rules, schedules)
     for name in module.__all__
     if isinstance(kind := getattr(module, name), type)
 }

@@ -14,12 +14,14 @@ from .._arrays.fields import Extent, StateField
 from .._arrays.types import Array, Schedule
 from .direct import as_state
 from .fields import Checked, same_value
-from .ranges import Averaging, Bounds, Choice, Count, Elements, Instance, Limit, Rate
+from .ranges import Averaging, Bounds, Choice, Count, Elements, Instance, Limit, Rate, Scales
 from .reach import reach_of
 from .signature import signature_of
 
 WHOLE_MODEL_OPTIONS = ("nonfinite", "accumulate", "clip_norm", "groups")
-INHERITED_OPTIONS = ("maximize", "clip_value", "lr_scale", "bounds", "project", "average")
+INHERITED_OPTIONS = (
+    "maximize", "clip_value", "l1", "x_scale", "lr_scale", "bounds", "project", "average",
+)  # fmt: skip
 """What a group's own policy takes from the outer one, unless it sets them."""
 
 
@@ -36,10 +38,13 @@ class Policy(Checked):
     - `clip_value`, `clip_norm`: clip each element, and then the norm of the whole model.
     - `weight_decay`: add `weight_decay * x` to the gradient or, with `decoupled_weight_decay`,
       shrink `x` by `lr * weight_decay`.
+    - `l1`: add `l1 * abs(x)` to the loss. A step stops at zero, so zeros are exact.
+    - `x_scale`: run the rule and the stopping test in the units `x / x_scale`. It is a number, an
+      array, or "x0" for the size of each starting value.
     - The rule.
     - `lr_scale`: a number or an array that multiplies the whole change.
     - `bounds`: `(low, high)`, each a number, an array or None.
-    - `project`: a function from each new parameter array to the one to keep.
+    - `project`: a function from an array to the nearest allowed one, as in `ao.projections`.
     - `average`: keep an average of the iterates, with a decay or "uniform".
 
     `groups` maps glob patterns over paths to a dict of other values, or to another policy.
@@ -52,6 +57,8 @@ class Policy(Checked):
     clip_norm: Limit = None
     weight_decay: Rate = 0.0
     decoupled_weight_decay: bool = False
+    l1: Annotated[float | Schedule | Array, Elements(0, math.inf, "[)")] = 0.0
+    x_scale: Annotated[float | Array | Literal["x0"], Scales(0, math.inf, "()")] = 1.0
     lr_scale: Annotated[float | Schedule | Array, Elements(0, math.inf, "[)")] = 1.0
     bounds: Annotated[tuple[Any, Any] | None, Bounds()] = None
     project: Annotated[Callable[[Array], Array] | None, Instance(Callable, "a function")] = None
@@ -61,6 +68,8 @@ class Policy(Checked):
     rule: ClassVar[Callable[..., tuple[Array, Any]]]
     squares_gradient: ClassVar[bool] = True
     """Whether a gradient whose square overflows would ruin the rule's state."""
+    is_isotropic: ClassVar[bool] = False
+    """Whether the step is a sum of gradients, each times a fixed number."""
     overflow_advice: ClassVar[str] = ""
     """Ends the message of a `NonFiniteError`."""
     offset_to_average: ClassVar[Callable[..., Array] | None] = None

@@ -183,6 +183,17 @@ class Averaging(Interval):
 
 
 @dataclass(frozen=True)
+class Scales(Elements):
+    """The sizes of the elements, or the word for their starting values."""
+
+    def read(self, name: str, value: Any) -> Any:
+        return value if isinstance(value, str) and value == "x0" else super().read(name, value)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, or 'x0'"
+
+
+@dataclass(frozen=True)
 class Instance(Range):
     """Any instance of a class."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays.fields import Extent
 from .._arrays.types import Array, cached
-from .fields import IMMUTABLE, fields_of
+from .fields import IMMUTABLE, fields_of, same_value
 from .outside import watcher_of
 from .patterns import Patterns
 from .policy import Policy, group_policy, unwrapped
@@ -32,6 +32,8 @@ class StaticSettings(NamedTuple):
     revisions: tuple[int, ...]
     """Of what users' rules read from outside their arguments."""
     spans_model: bool
+    has_sums: bool
+    """Whether the rule looks at more than one element at a time."""
     frozen: bool
     differing: frozenset[int] = frozenset()
     """The positions of the numbers that are not the same in all such groups."""
@@ -61,7 +63,10 @@ class Group:
         self.pattern, self.inherits_rate = pattern, inherits and "lr" not in entry
         self.averages = policy.average is not None or kind.offset_to_average is not None
         self.is_bounded = any(limit is not None for limit in policy.bounds or ())
-        self.is_constrained = self.is_bounded or policy.project is not None
+        self.project, self.has_l1 = policy.project, not same_value(policy.l1, 0.0)
+        self.is_constrained = self.is_bounded or self.has_l1 or policy.project is not None
+        self.has_x_scale = not same_value(policy.x_scale, 1.0)
+        self.scales_by_start = isinstance(policy.x_scale, str)
         self.rule, self.reach = signature_of(kind.rule), reach_of(kind.rule, policy)
         self.rule_name, self.fields = self.rule.name, self.rule.fields
         if wrapper:
@@ -96,6 +101,7 @@ class Group:
             tuple(self.arrays),
             tuple(watcher.revision() for watcher in self.watchers),
             self.reach.spans_model,
+            self.reach.needs_whole_arrays,
             frozen=inherits and bool(entry.get("frozen")),
         )
 
@@ -144,6 +150,7 @@ class Settings:
         """For `stats`: each one's name and prefix, the names of its values, and what picks some."""
         self.averages = any(group.averages for group in self.groups)
         self.is_constrained = any(group.is_constrained for group in self.groups)
+        self.has_x_scale = any(group.has_x_scale for group in self.groups)
         self.has_schedules = any(group.schedules for group in self.groups)
         self._patterns = Patterns(patterns) if patterns else None
         self._views = _live_views(given)

@@ -10,7 +10,7 @@ from .._arrays.types import Traced, cached
 from .fields import Checked, fields_of
 from .ranges import Bounds, Interval, Range, Tuple
 
-OPTION_FIELDS = ("accumulated", "average", "remainder")
+OPTION_FIELDS = ("accumulated", "average", "remainder", "x_scale")
 """The state that options keep beside the rule's."""
 
 

@@ -10,12 +10,13 @@ import optree
 
 from .._arrays.dtypes import state_dtype
 from .._arrays.errors import leaf_name
-from .._arrays.leaves import Leaf, Model, like_parameter
+from .._arrays.leaves import Leaf, Model, like_parameter, projected_leaf
 from .._arrays.libraries import library_of, to_numpy
 from .._arrays.types import Array, Tree
 from .._backends.store import Store
 from .._leaf_states import LeafStates
-from .._policy.settings import Numbers, Settings
+from .._policy.policy import Policy
+from .._policy.settings import Numbers, Settings, settings_of
 from .accumulation import NOTHING, Held
 from .cohorts import Cohort, Key, Values, plain, share_of_latest
 from .migration import RUN_KEY, migrated
@@ -68,7 +69,8 @@ class State:
         self.values: dict[Key, Values] = {}
         self.report: Report | dict[str, float] = {}
         self.loaded_decays: dict[str, float | str | None] = {}
-        """Those of the leaves' averages, until a step's report tells them again."""
+        self.was_projected = False
+        """Both are of the leaves' averages, until a step's report tells them again."""
         self.extra: dict[str, Any] = {}
         self.plan: object = None
         """What the last step has worked out, for the next one to use again."""
@@ -121,9 +123,12 @@ class State:
                 stats |= _prefixed(prefix, own) if prefix else own
         return stats
 
-    def averaged(self, params: Tree) -> Tree:
-        """New arrays like `params`, with the averaged iterates. A leaf with none is copied."""
-        model = Model(params)
+    def averaged(self, params: Tree, policy: Policy | None = None) -> Tree:
+        """New arrays like `params`, with the averaged iterates. A leaf with none is copied.
+
+        They are projected as the last step was, or as `policy` would.
+        """
+        model, settings = Model(params), self._settings(policy)
         self.check_fits(model.leaves)
         results, library = [], model.library
         for leaf, x, given in zip(model.leaves, model.arrays, model.given, strict=True):
@@ -135,8 +140,26 @@ class State:
                         lead = library.astype(x, state_dtype(leaf.dtype)) - average
                         average = average + share_of_latest(rested, averaged + rested, decay) * lead
                 x = library.adopt(average, leaf.device)
-            results.append(like_parameter(given, library.astype(x, leaf.dtype, copy=True)))
+            x = library.astype(x, leaf.dtype, copy=True)
+            if averaged and settings and (project := settings.group_of(leaf.path).project):
+                with library.on(leaf.device):
+                    x = library.astype(projected_leaf(library, project, x), leaf.dtype, copy=True)
+            results.append(like_parameter(given, x))
         return model.structure.unflatten(results)
+
+    def _settings(self, policy: Policy | None) -> Settings | None:
+        if policy is not None:
+            return settings_of(policy)
+        if isinstance(self.report, tuple):
+            return self.report[0]
+        if self.was_projected:
+            raise ValueError("a loaded state does not hold project; call averaged(params, policy)")
+        return None
+
+    def _projects(self) -> bool:
+        if isinstance(self.report, dict):
+            return self.was_projected
+        return any(group.project and group.averages for group in self.report[0].groups)
 
     def _decay(self, path: str) -> float | str | None:
         """That of a leaf's average, at the last step."""
@@ -182,6 +205,7 @@ class State:
         values = {_key_as_text(key): plain(each) for key, each in self.values.items()}
         run |= {"may_overflow": self.may_overflow, "extra": _copied(self.extra, copy)}
         run |= {"lr_factor": self.lr_factor, "lr_floor": self.lr_floor}
+        run |= {"projected": self._projects()}
         return arrays | {RUN_KEY: run | {"leaves": leaves, "scalars": values}}
 
     def __setstate__(
@@ -193,7 +217,7 @@ class State:
         self.skipped, self.held = run["skipped"], Held(*run["held"])
         self.may_overflow, self.report = bool(run["may_overflow"]), dict(run["stats"])
         self.lr_factor, self.lr_floor = run["lr_factor"], run["lr_floor"]
-        self.extra = dict(_copied(run["extra"], copy))
+        self.extra, self.was_projected = dict(_copied(run["extra"], copy)), bool(run["projected"])
         self.values = {_key_from_text(key): plain(each) for key, each in run["scalars"].items()}
         for path, entry in run["leaves"].items():
             moves = entry["since"] is not None

@@ -25,7 +25,7 @@ def lay_out(settings: Settings, call: CheckedCall, state: State) -> tuple[State,
     new.records, new.stores, new.pending = dict.fromkeys(sorted(call.paths), Record()), [], {}
     for number, own in enumerate(members.values()):
         group, leaves = settings.groups[call.groups[own[0]]], tuple([call.leaves[i] for i in own])
-        _refuse_complex_bounds(leaves[0], group)
+        _refuse_real_options(leaves[0], group)
         new.stores.append(_store(call.backend, state, leaves, group, earlier.get(leaves)))
         for slot, (i, leaf) in enumerate(zip(own, leaves, strict=True)):
             new.records[leaf.path] = Record(
@@ -35,12 +35,15 @@ def lay_out(settings: Settings, call: CheckedCall, state: State) -> tuple[State,
     return new, list(members.values())
 
 
-def _refuse_complex_bounds(leaf: Leaf, group: Group) -> None:
-    if leaf.dtype in PARTS and group.is_bounded and not group.static.frozen:
-        raise ValueError(
-            f"{leaf_name(leaf.path)} is complex, so it cannot have bounds; use groups to bound "
-            "only the real leaves, or project"
-        )
+def _refuse_real_options(leaf: Leaf, group: Group) -> None:
+    """These would treat the two parts of a complex number apart."""
+    given = {"bounds": group.is_bounded, "l1": group.has_l1, "x_scale='x0'": group.scales_by_start}
+    if leaf.dtype in PARTS and not group.static.frozen:
+        for option in filter(given.get, given):
+            raise ValueError(
+                f"{leaf_name(leaf.path)} is complex, so it cannot have {option}; use groups to "
+                "give that to the real leaves only"
+            )
 
 
 def _store(

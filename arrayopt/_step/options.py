@@ -21,7 +21,7 @@ from .._arrays.dtypes import (
     to_pairs,
 )
 from .._arrays.fields import ELEMENTWISE
-from .._arrays.leaves import Leaf, adopt, check_like
+from .._arrays.leaves import projected_leaf
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.types import Array, Traced
 from .._policy.settings import StaticSettings
@@ -29,6 +29,7 @@ from .._policy.signature import Setting, by_field
 from .._state.cohorts import share_of_latest
 from .._tracing.graph import Scope
 from .._tracing.passes import Stream
+from .._tracing.standins import Element
 from .._tracing.trace import Trace
 from .checks import G, X
 from .refusals import BadGradient, SquareOverflows
@@ -66,6 +67,33 @@ class Options:
         self.is_narrow = part_dtype(dtype) != precision(dtype)
         self.largest = float(np.finfo("float16" if dtype == "float16" else self.limits.dtype).max)
         self.checks = self.policy.nonfinite != "propagate"
+        self.guards_squares = self.checks and self.static.policy_type.squares_gradient
+
+    # Each is None if it is off.
+
+    @cached_property
+    def l1(self) -> Traced | None:
+        return self._unless("l1", 0.0)
+
+    @cached_property
+    def lr_scale(self) -> Traced | None:
+        return self._unless("lr_scale", 1.0)
+
+    @cached_property
+    def x_scale(self) -> Traced | None:
+        if not isinstance(self.policy.x_scale, str):
+            return self._unless("x_scale", 1.0)
+        known, size, where = self.trace.load_state("x_scale"), abs(self.stored_x), self.xp.where
+        return where(known > 0, known, where((size > 0) & (size < math.inf), size, 1.0))
+
+    def _unless(self, option: str, neutral: float) -> Traced | None:
+        value = getattr(self.policy, option)
+        is_on = option in self.trace.columns or self.trace.holds_for(any, value != neutral)
+        return value if is_on else None
+
+    @property
+    def scales_each_element(self) -> bool:
+        return isinstance(self.lr_scale, Element) or isinstance(self.x_scale, Element)
 
     # On the gradient.
 
@@ -88,7 +116,7 @@ class Options:
         decay = self.policy.weight_decay
         if not self.trace.holds_for(any, decay):
             return None
-        return self.xp.where(self._spread(decay) == 0, 0.0, x) if self.trace.varies(decay) else x
+        return self.xp.where(self.spread(decay) == 0, 0.0, x) if self.trace.varies(decay) else x
 
     def checked_and_clipped(
         self, g: Traced, decaying: Traced | None
@@ -98,25 +126,46 @@ class Options:
         if policy.clip_value is not None:
             if self.checks:  # clipping would hide an infinity
                 trace.require(trace.sum(0 * g) < math.inf, BadGradient())
-            g = self._within(g, -policy.clip_value, policy.clip_value)
+            g = self.within(g, -policy.clip_value, policy.clip_value)
         clips = policy.clip_norm is not None
         if not (self.checks or clips):
             return g, None
-        squares = self.checks and self.static.policy_type.squares_gradient
+        squares = self.guards_squares and self.x_scale is None
         # Asked for first, so that it shares the gradient's pass.
         x_norm = self._norm(decaying) if squares and decaying is not None else None
-        bound = norm = self._norm(g) if squares and not clips else self._careful_norm(g, clips)
+        counted = self.free_part(self.stored_x, g) if clips else g
+        if self.checks and counted is not g:
+            trace.require(trace.sum(0 * g) < math.inf, BadGradient())
+        bound = norm = (
+            self._norm(g) if squares and not clips else self._careful_norm(counted, clips)
+        )
         if self.checks:
             trace.require(norm < math.inf, BadGradient())
         if clips:
             factor = trace.pure(_clip_factor, *trace.pool(Scope.MODEL, norm), policy.clip_norm)
             # A tiny factor would lose its digits in float32.
-            g = g * factor**0.5 * factor**0.5 if factor < 1e-30 else g * factor
+            scaled = g * factor**0.5 * factor**0.5 if factor < 1e-30 else g * factor
+            # An entry that was not counted may still be huge.
+            g = scaled if counted is g else self.within(scaled, -policy.clip_norm, policy.clip_norm)
             bound = norm * factor
         if squares:
             bound = bound if x_norm is None else bound + policy.weight_decay * x_norm
+            if self.l1 is not None:
+                bound += self._norm(self.l1) if "l1" in trace.columns else self.l1
             trace.require(bound <= math.sqrt(self.limits.max), SquareOverflows())
         return g, norm
+
+    def in_rules_units(self, x: Traced, g: Traced) -> tuple[Traced, Traced, Traced | None]:
+        """With the norm of that gradient, if it is not the one that was checked already."""
+        if (unit := self.x_scale) is None:
+            return x, g, None
+        if self.policy.x_scale is not unit:
+            self.trace.store_state("x_scale", unit)
+        g, norm = g * unit, None
+        if self.checks:
+            norm = self._norm(g) if self.guards_squares else self._careful_norm(g, False)
+            self.trace.require(norm < math.inf, SquareOverflows())
+        return x / unit, g, norm
 
     def _norm(self, array: Traced) -> Traced:
         return self.trace.sum(array * array) ** 0.5
@@ -135,12 +184,12 @@ class Options:
     # On the step, and on the new parameter.
 
     def scaled(self, change: Traced) -> Traced:
-        scale = self.policy.lr_scale
-        is_array = "lr_scale" in self.trace.columns
-        return scale * change if is_array or self.trace.holds_for(any, scale != 1.0) else change
+        """From the rule's units to a change of x."""
+        change = change if self.x_scale is None else self.x_scale * change
+        return change if self.lr_scale is None else self.lr_scale * change
 
     def bounded(self, x: Traced) -> Traced:
-        return self._within(x, *self.bounds)
+        return self.within(x, *self.bounds)
 
     @cached_property
     def bounds(self) -> tuple[Traced | None, Traced | None]:
@@ -171,8 +220,8 @@ class Options:
 
     def free_part(self, x: Traced, g: Traced) -> Traced:
         """Of a gradient, what neither a zero `lr_scale` nor a bound keeps x from following."""
-        if (scale := self.scaled(ones := self._spread(1))) is not ones:
-            g = self.xp.where(scale == 0, 0.0, g)
+        if self.lr_scale is not None:
+            g = self.xp.where(self.spread(1) * self.lr_scale == 0, 0.0, g)
         low, high = self.bounds
         g = g if low is None else self.xp.where((x <= low) & (g > 0), 0.0, g)
         return g if high is None else self.xp.where((x >= high) & (g < 0), 0.0, g)
@@ -185,10 +234,10 @@ class Options:
         )
         return self.xp.where(new == self.rounded(x), x, new) if self.is_narrow else new
 
-    def confined(self, x: Traced, offset: Traced) -> Traced:
-        """An offset from x, cut back so that the point it leads to keeps the constraints."""
-        free, scale, where = x + self.scaled(offset), self.scaled(self._spread(1)), self.xp.where
-        held = self.projected(self.bounded(free))
+    def confined(self, x: Traced, offset: Traced, hold: Callable[[Traced], Traced]) -> Traced:
+        """An offset from x, cut back so that it leads to a point that `hold` would give."""
+        free, scale, where = x + self.scaled(offset), self.scaled(self.spread(1)), self.xp.where
+        held = hold(free)
         return where((held == free) | (scale == 0), offset, (held - x) / scale)
 
     def add_to_average(self, x: Traced, iterate: Traced, steps: Traced) -> None:
@@ -224,20 +273,21 @@ class Options:
         if self.dtype == "float16" or self.static.revisions:
             near = self.largest / 4 if self.dtype == "float16" else math.sqrt(self.largest)
             signs.append(where((size >= near) & (size < math.inf), math.inf, 0.0))
-        if "lr_scale" in self.trace.columns:
-            signs.append(where(self.policy.lr_scale > self.largest**0.25, math.inf, 0.0))
+        for scale in (self.lr_scale, self.x_scale):
+            if isinstance(scale, Element):
+                signs.append(where(scale > self.largest**0.25, math.inf, 0.0))
         return self.checks and bool(signs) and self.trace.sum(sum(signs[1:], signs[0])) == math.inf
 
     def flushed(self, value: Traced) -> Traced:
         """A decaying subnormal number never reaches zero, and slows some processors for good."""
         return self.xp.where(abs(value) < self.limits.smallest_normal, 0.0, value)
 
-    def _within(self, value: Traced, low: Traced | None, high: Traced | None) -> Traced:
+    def within(self, value: Traced, low: Traced | None, high: Traced | None) -> Traced:
         """Limits are never NaN, so this needs fewer instructions than `maximum` does."""
         value = value if low is None else self.xp.where(value < low, low, value)
         return value if high is None else self.xp.where(value > high, high, value)
 
-    def _spread(self, number: Traced) -> Traced:
+    def spread(self, number: Traced) -> Traced:
         return self.xp.full_like(self.stored_x, number)
 
 
@@ -246,15 +296,12 @@ def _clip_factor(norm: float, limit: float) -> float:
 
 
 def _project(function: Callable[[Array], Array], x: Array, dtype: str) -> Array:
-    """Call the user's function in the parameter's own dtype, and check what it gives."""
-    library, name = library_of(x) or NUMPY, "the result of project"
+    """Call the user's function in the parameter's own dtype."""
+    library = library_of(x) or NUMPY
     x = (
         from_pairs(library.xp, x, library.dtype(dtype))
         if dtype in PARTS
         else library.astype(x, dtype)
     )
-    leaf = Leaf("", tuple(x.shape), dtype, "C", library.device(x))
-    new = adopt(library, leaf, name, given := function(library.plain(x)))
-    check_like(leaf, name, given, new)
-    new = library.astype(new, dtype)
+    new = projected_leaf(library, function, x)
     return to_pairs(library.xp, new) if dtype in PARTS else new

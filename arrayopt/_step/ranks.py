@@ -13,6 +13,7 @@ from .._backends.block import Block
 from .._policy.settings import Numbers, Settings
 from .._state.accumulation import Share
 from .._state.state import State
+from ..projections import needs_whole_arrays
 from .refusals import BadGradient
 
 INLINE_VALUES = 62
@@ -39,6 +40,8 @@ class Ranks:
         for group in (settings.groups[cohort.group] for cohort in state.cohorts if cohort.moves):
             if self.is_sharded and (name := group.reach.array_function):
                 raise ValueError(f"{name} needs whole arrays, so its rule cannot be sharded")
+            if self.is_sharded and needs_whole_arrays(group.project):
+                raise ValueError(f"{group.project!r} needs whole arrays, so it cannot be sharded")
         counts = [(each.after(state.t - state.since).steps, each.moves) for each in state.cohorts]
         self.signature = (
             (state.t, share, [n for own in numbers for n in own if not callable(n)]),

@@ -18,6 +18,7 @@ from .checks import OUT
 from .options import Options, Recipe
 from .refusals import ParameterOverflows, SquareOverflows, TunerOverflows
 from .rule import apply_rule, apply_wrapper, is_tuned
+from .slopes import penalised, slope_for_rule, stopped_at_zero
 
 
 def new_program(recipe: Recipe, has_several_cohorts: bool) -> Program:
@@ -50,27 +51,31 @@ def step_leaf(
     _refuse_what_the_dtype_cannot_hold(options)
     x, has_large_entries = options.exact_x(), options.has_large_entries()
     decaying = None if rule_decays(options.static.policy_type) else options.decaying(x)
-    penalised = None if policy.decoupled_weight_decay else decaying
+    l2 = None if policy.decoupled_weight_decay else decaying
 
     # Before the rule.
     g, is_due = options.accumulated(share)
-    g, norm = options.checked_and_clipped(options.descending(g), penalised)
+    g, norm = options.checked_and_clipped(options.descending(g), l2)
     if not is_due:
         return None, norm, may_overflow
-    if penalised is not None:
-        g = g + policy.weight_decay * penalised
+    slope = slope_for_rule(options, x, penalised(options, x, g, l2))
+    rules_x, g, rules_norm = options.in_rules_units(x, slope)
 
     t = options.cohort.steps + (elapsed + 1)
-    step, state, next_values = apply_rule(options, x, g, t, values)
+    step, state, next_values = apply_rule(options, rules_x, g, t, values)
 
     # After it.
     if decaying is not None and policy.decoupled_weight_decay:
+        decaying = decaying if options.x_scale is None else decaying / options.x_scale
         step = shrink(step, decaying, policy.lr, policy.weight_decay)
     step = apply_wrapper(options, x, options.scaled(step), t)
-    free = x + step
-    iterate = new = options.projected(options.bounded(free))
+
+    def hold(point: Traced) -> Traced:
+        return options.projected(options.bounded(stopped_at_zero(options, x, slope, point)))
+
+    iterate = new = hold(free := x + step)
     if (field := options.static.policy_type.offset_to_iterate) and new is not free:
-        state = state._replace(**{field: options.confined(new, getattr(state, field))})
+        state = state._replace(**{field: options.confined(new, getattr(state, field), hold)})
         trace.store_state(field, options.flushed(getattr(state, field)))
     if offset := options.static.policy_type.offset_to_average:
         iterate = options.bounded(new + options.scaled(offset(state, policy)))
@@ -84,7 +89,8 @@ def step_leaf(
     elif new is not free:
         step = options.xp.where(new == free, step, new - x)
     trace.store(OUT, options.change_within_bounds(step) if options.gives_change else rounded)
-    may_overflow = options.checks and (_has_large_numbers(options, norm) or may_overflow)
+    size = norm if rules_norm is None else rules_norm
+    may_overflow = options.checks and (_has_large_numbers(options, size) or may_overflow)
     if may_overflow or has_large_entries:
         was_finite = abs(options.stored_x) < math.inf  # a mask is rightly infinite
         overflow = trace.sum(options.xp.where(was_finite, 0 * rounded, 0.0))
@@ -97,8 +103,10 @@ def _has_large_numbers(options: Options, norm: Traced) -> bool:
     trace, policy = options.trace, options.policy
     nodes = kernel_nodes(trace.graph.stores.values())
     tuned = [Scalar(trace, n) for n in nodes if n.level <= Level.COHORT and is_tuned(n)]
-    rate = policy.lr if "lr_scale" in trace.columns else options.scaled(policy.lr)
-    size = rate * (1.0 + norm)
+    rate = policy.lr * options.lr_scale if isinstance(options.lr_scale, Scalar) else policy.lr
+    size = rate * (1.0 + (norm + options.l1 if isinstance(options.l1, Scalar) else norm))
+    if isinstance(options.x_scale, Scalar):
+        size *= options.x_scale
     if tuned:  # a tuned rate is rightly large where gradients are small
         size += trace.pure(math.hypot, *tuned) * (1e-9 + norm)
     if trace.holds_for(all, size < math.sqrt(options.largest)):

@@ -1,38 +1,30 @@
 """What a policy's options say of a point. This is recorded and run like a step, to share them."""
 
 import math
+import operator
 
 from .._arrays.dtypes import precision
 from .._arrays.types import Array, Traced, Tree
 from .._policy.policy import Policy
 from .._policy.settings import settings_of
 from .._state.commit import commit
-from .._state.state import State
+from .._state.state import Record, State
 from .._tracing.graph import Function
 from .._tracing.program import Outcome
 from .checks import CHANGE, OUT, READ, UPDATE, G, Mode
 from .operands import Operands
 from .options import Options
 from .plan import planned
-
-TRIAL_LENGTH = 1 / 16
-"""Of the step that is tried against `project`, relative to the norm of x."""
-TRIAL_LENGTH_AT_ZERO = 1e-6
+from .slopes import gradient_mapping, penalised
 
 
 def projected_gradient(options: Options) -> Traced:
-    """The slope that the policy is free to descend, whatever the scales of x and of the loss."""
-    trace, policy, where = options.trace, options.policy, options.xp.where
-    x, g = options.stored_x, options.descending(trace.load(G))
-    if not policy.decoupled_weight_decay and (decaying := options.decaying(x)) is not None:
-        g = g + policy.weight_decay * decaying
-    g = options.free_part(x, g)
-    if policy.project is None:
-        return g
-    size, slope = trace.norm(x), trace.norm(g)
-    length = where(size > 0, TRIAL_LENGTH * size, TRIAL_LENGTH_AT_ZERO)
-    rate = length / where(slope > 0, slope, 1.0)
-    return (x - options.projected(options.bounded(x - rate * g))) / rate
+    """The slope that the policy is free to descend, in the units of `x_scale`."""
+    x, g = options.stored_x, options.descending(options.trace.load(G))
+    l2 = None if options.policy.decoupled_weight_decay else options.decaying(x)
+    g = options.free_part(x, penalised(options, x, g, l2))
+    g = g if options.policy.project is None else gradient_mapping(options, x, g)[0]
+    return g if options.x_scale is None else g * options.x_scale
 
 
 def count_too_large(options: Options, gtol: Traced) -> Traced:
@@ -49,44 +41,75 @@ def store_feasible_point(options: Options) -> None:
     options.trace.store(OUT, options.xp.where(abs(new) < math.inf, new, bounded))
 
 
+def store_x_scale(options: Options) -> None:
+    scale = options.spread(1) if options.x_scale is None else options.x_scale
+    options.trace.store(OUT, scale, precision(options.dtype))
+
+
 class Stationarity:
     """Only `holds` runs at every step, so the others are spared the time to compile."""
 
     def __init__(self, backend: str | None) -> None:
         self._backend, self._states = backend, dict[Function, State]()
+        self._scales_seen: dict[Function, tuple[object, ...]] = {}
 
-    def holds(self, policy: Policy, t: int, params: Tree, grads: Tree, gtol: float) -> bool:
-        outcomes = self._run(count_too_large, READ, policy, t, params, grads, gtol)[2]
+    def holds(self, policy: Policy, run: State, params: Tree, grads: Tree, gtol: float) -> bool:
+        outcomes = self._run(count_too_large, READ, policy, run, params, grads, gtol)[2]
         return not any(count for _, count in outcomes)
 
-    def gradient(self, policy: Policy, t: int, params: Tree, grads: Tree) -> Tree:
-        operands, arrays = self._stored(store_projected_gradient, CHANGE, policy, t, params, grads)
-        return operands.call.structure.unflatten(arrays[operands.table.first_result :])
+    def gradient(self, policy: Policy, run: State, params: Tree, grads: Tree) -> Tree:
+        return self._tree(store_projected_gradient, policy, run, params, grads)
 
-    def feasible(self, policy: Policy, t: int, params: Tree) -> Tree:
+    def x_scale(self, policy: Policy, run: State, params: Tree) -> Tree:
+        return self._tree(store_x_scale, policy, run, params, params)
+
+    def feasible(self, policy: Policy, run: State, params: Tree) -> Tree:
         if not settings_of(policy).is_constrained:
             return params
-        operands, arrays = self._stored(store_feasible_point, UPDATE, policy, t, params, params)
+        operands, arrays = self._stored(store_feasible_point, UPDATE, policy, run, params, params)
         return operands.results(params, arrays, has_unmoved=True)
 
+    def _tree(
+        self, function: Function, policy: Policy, run: State, params: Tree, grads: Tree
+    ) -> Tree:
+        operands, arrays = self._stored(function, CHANGE, policy, run, params, grads)
+        return operands.call.structure.unflatten(arrays[operands.table.first_result :])
+
     def _stored(
-        self, function: Function, mode: Mode, policy: Policy, t: int, params: Tree, grads: Tree
+        self, function: Function, mode: Mode, policy: Policy, run: State, params: Tree, grads: Tree
     ) -> tuple[Operands, list[Array]]:
-        operands, arrays, outcomes = self._run(function, mode, policy, t, params, grads)
+        operands, arrays, outcomes = self._run(function, mode, policy, run, params, grads)
         operands.delivering(arrays, self._states[function].resting())
         commit([write for writes, _ in outcomes for write in writes])
         return operands, arrays
 
     def _run(
-        self, function: Function, mode: Mode, policy: Policy, t: int,
+        self, function: Function, mode: Mode, policy: Policy, run: State,
         params: Tree, grads: Tree, *inputs: object,
     ) -> tuple[Operands, list[Array], list[Outcome]]:  # fmt: skip
         settings, state = settings_of(policy), self._states.get(function) or State()
-        numbers = settings.at(t, None) if settings.has_schedules else settings.numbers
+        numbers = settings.at(run.t, None) if settings.has_schedules else settings.numbers
         backend = self._backend if mode is READ else "array-api"
+        if settings.has_x_scale and self._has_new_scales(function, run):
+            state = _with_scales_of(run)
         try:
             plan, arrays, state = planned(function, settings, params, grads, state, mode, backend)
         except (TypeError, ValueError):  # the model may have changed, as after `map_state`
             plan, arrays, state = planned(function, settings, params, grads, State(), mode, backend)
         self._states[function] = state
         return plan.operands, arrays, plan.run(state, arrays, None, (numbers, *inputs))
+
+    def _has_new_scales(self, function: Function, run: State) -> bool:
+        """A leaf's first step, a load and an edit all replace one of these."""
+        now = run.cohorts, run.stores, *run.pending.values()
+        before, self._scales_seen[function] = self._scales_seen.get(function, ()), now
+        return len(now) != len(before) or any(map(operator.is_not, now, before))
+
+
+def _with_scales_of(run: State) -> State:
+    """A state with nothing but the sizes that `x_scale="x0"` has noted."""
+    state = State()
+    for path, record in run.records.items():
+        state.records[path] = Record(record.shape, record.dtype)
+        state.pending[path] = {k: a for k, a in run.arrays(path).items() if k == "x_scale"}
+    return state

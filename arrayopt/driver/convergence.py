@@ -35,16 +35,21 @@ BLOCK = 1 << 14
 class Distance:
     """It works on flat vectors in the host's memory, in units of each element's size.
 
+    Points are divided by any `x_scale`, and gradients come in those units already.
     With `is_sample` it reads only a few elements, so `is_far` is cheap and may miss, but not err.
     """
 
     def __init__(
-        self, x: Tree, start: Tree, tolerance: float, team: Team, is_sample: bool = False
-    ) -> None:
+        self, x: Tree, start: Tree, x_scale: Tree | None, tolerance: float, team: Team,
+        is_sample: bool = False,
+    ) -> None:  # fmt: skip
         self._model, self._team, self._is_sample = Model(x), team, is_sample
         self._epsilon = max(EPSILONS[part_dtype(leaf.dtype)] for leaf in self._model.leaves)
         self._tolerance = max(tolerance, 4 * self._epsilon)
-        self._x, self._start = self._flat(x), self._flat(start)
+        self._scale = None
+        if x_scale is not None:
+            self._scale = np.where((scale := self._flat(x_scale)) > 0, scale, 1.0)
+        self._x, self._start = self._point(x), self._point(start)
         self._blocks = [slice(i, i + BLOCK) for i in range(0, len(self._x), BLOCK)]
         self._moved = moved = self._largest(self._x[b] - self._start[b] for b in self._blocks)
         largest = 1.0 if is_sample else max(self._largest([self._x]), moved)
@@ -60,7 +65,7 @@ class Distance:
         return np.concatenate([np.empty(0), *map(self._units, self._blocks)])
 
     def is_beside(self, other: Tree) -> bool:
-        gaps = self._flat(other) - self._x
+        gaps = self._point(other) - self._x
         return self._largest(gaps[b] / self._units(b) for b in self._blocks) <= self._tolerance
 
     @np.errstate(all="ignore")
@@ -146,6 +151,9 @@ class Distance:
         sizes = [size for each in vectors for size in (each.max(initial=0), -each.min(initial=0))]
         return float(np.max(self._team.pieces(float(np.max(sizes, initial=0)))))
 
+    def _point(self, x: Tree) -> Vector:
+        return self._flat(x) if self._scale is None else self._flat(x) / self._scale
+
     def _flat(self, tree: Tree) -> Vector:
         arrays = self._model.gradients(tree)
         if self._is_sample:
@@ -159,6 +167,7 @@ class Distance:
 
     def _tree(self, vector: Vector) -> Tree:
         library, leaves = self._model.library, self._model.leaves
+        vector = vector if self._scale is None else vector * self._scale
         parts = np.split(vector, np.cumsum([leaf.size * leaf.parts for leaf in leaves])[:-1])
         arrays = []
         for leaf, part in zip(leaves, parts, strict=True):

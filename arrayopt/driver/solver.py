@@ -100,8 +100,11 @@ class GradientSolver:
         x, start = self.point.x, self._progress.start
         if not (self.point.batch and settings_of(self.optimizer.policy).is_constrained):
             return False
-        distance = Distance(x, x if start is None else start, tolerance, self.objective.team)
-        return distance.is_beside(average)
+        start, team = x if start is None else start, self.objective.team
+        return Distance(x, start, self._x_scale(x), tolerance, team).is_beside(average)
+
+    def _x_scale(self, x: Tree) -> Tree | None:
+        return self.optimizer.x_scale(x) if settings_of(self.optimizer.policy).has_x_scale else None
 
     def _meets_gtol(self, point: Point) -> bool:
         is_met = self.optimizer.is_stationary(point.x, self._mean(point), self.gtol or 0.0)
@@ -129,12 +132,14 @@ class GradientSolver:
             self._progress.start,
             optimizer.projected_gradient(point.x, self._mean(point)),
         )
-        if Distance(point.x, start, tolerance, team, is_sample=True).is_far(gradient, trend.peak):
+        around = point.x, start, (x_scale := self._x_scale(point.x))
+        peak = trend.peak if x_scale is None else math.inf  # the history has other units
+        if Distance(*around, tolerance, team, is_sample=True).is_far(gradient, peak):
             return None
         sign = -1 if ascends(optimizer.policy) else 1
-        distance = Distance(point.x, start, tolerance, team).estimate(
+        distance = Distance(*around, tolerance, team).estimate(
             gradient,
-            trend.peak,
+            peak,
             None if trend.is_empty else gradient_at,
             is_uphill=point.loss is not None and sign * (point.loss - trend.first_loss) > 0,
         )

@@ -49,6 +49,7 @@ class SGD(Policy):
     nesterov: bool = False
 
     rule = staticmethod(sgd)
+    is_isotropic = True
     squares_gradient = False
 
     def check(self) -> None:

@@ -102,13 +102,15 @@ def test_copies_are_equal_and_separate(make):
 OTHER_VALUES = {
     "nonfinite": "skip",
     "bounds": (-0.1, 0.1),
-    "project": np.tanh,
+    "project": ao.projections.Ball(0.1),
+    "x_scale": np.arange(1, 6),
     "groups": {"0": {"frozen": True}},
     "beta2_decay": -0.3,
     "d": 1.5,
     "step_sizes": (0.02, 0.03),
 }
 NEEDED_TO_MATTER = {
+    "AdaSqrt": {"eps": 0.1},  # without which it has the units of x
     "SGD": {"momentum": 0.5},
     "Prodigy": {"d0": 0.01, "d_coef": 20},
     "Rprop": {"weight_decay": 5},

@@ -33,6 +33,8 @@ OPTION_DEFAULTS = {
     "accumulate": 1,
     "clip_value": None,
     "clip_norm": None,
+    "l1": 0,
+    "x_scale": 1,
     "lr_scale": 1,
     "bounds": None,
     "project": None,

@@ -95,7 +95,9 @@ def test_lr_scale_neither_starves_nor_inflates_the_reach(pattern, scale):
     assert model.fit(images / 16, labels).score(images / 16, labels) > 0.93
 
 
-@pytest.mark.parametrize("lr", [ao.schedules.InverseTime(1), ao.schedules.Piecewise([5], [1, 0.001])])
+@pytest.mark.parametrize(
+    "lr", [ao.schedules.InverseTime(1), ao.schedules.Piecewise([5], [1, 0.001])]
+)
 def test_an_exact_run_makes_up_for_a_rate_that_falls_too_soon(lr):
     path = descend(lambda w, _: X.T @ (X @ w - Y), [0, 0], 5000, ao.YellowFin(lr=lr))
     np.testing.assert_allclose(path[-1], [1, 2], 1e-5)

@@ -1,30 +1,40 @@
 """The options that every policy takes, each against plain NumPy around the bare rule."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 from array_api_compat import array_namespace
+from sklearn.base import clone
 
 import arrayopt as ao
 
 from ..policies import call_rule, every_policy, owns_decay, random_run
 from ..ways import FUSED, assert_close, assert_same
+from . import by_hand
 
 
 def unit_ball(x):
-    xp = array_namespace(x)
-    return x / max(1.0, float(xp.max(xp.abs(x))))
+    return x / max(1.0, float(array_namespace(x).sum(x * x)) ** 0.5)
 
 
 def by_the_book(policy, x, grads):
     """The options in their documented order. Returns the iterates."""
-    state, iterates = policy.init_state(x), []
+    state, iterates, unit = policy.init_state(x / policy.x_scale), [], policy.x_scale
+    is_l2 = not (policy.decoupled_weight_decay or owns_decay(policy))
+    bare = clone(policy).set_params(weight_decay=0) if is_l2 else policy
     for t, batch in enumerate(np.reshape(grads, (-1, policy.accumulate, *x.shape)), 1):
         g = np.clip(-batch.mean(axis=0), -policy.clip_value, policy.clip_value)
-        g *= min(1, policy.clip_norm / np.linalg.norm(g))
-        step, state = call_rule(policy, x, g, state, t)
-        x = policy.project(np.clip(x + policy.lr_scale * step, *policy.bounds))
+        g = by_hand.clipped(g, np.linalg.norm(by_hand.free_part(policy, x, g)), policy.clip_norm)
+        g = by_hand.slope_for_rule(policy, x, g + is_l2 * policy.weight_decay * x)
+        step, state = call_rule(bare, x / unit, g * unit, state, t)
+        hold, scale = partial(by_hand.held, policy, x, g), policy.lr_scale * unit
+        x = hold(x + scale * step)
+        if field := policy.offset_to_iterate:
+            free = x + scale * (offset := getattr(state, field))
+            offset = np.divide(hold(free) - x, scale, out=offset.copy(), where=scale > 0)
+            state = state._replace(**{field: offset})
         iterates.append(x)
     return iterates
 
@@ -36,6 +46,8 @@ def with_every_option(make, **changes):
         "clip_value": 0.9,
         "clip_norm": 1.3,
         "weight_decay": 0.1,
+        "l1": 0.05,
+        "x_scale": np.array([[0.5], [2]]),
         "lr_scale": np.array([0, 1, 20]),
         "bounds": (np.array([[-0.5], [-9]]), 5.0),
         "project": unit_ball,
@@ -54,7 +66,7 @@ def test_all_options_together(way, make, decoupled):
     assert_close(iterates[1::2], expected)
     assert_same(iterates[2::2], iterates[1:-1:2])
     if not policy.offset_to_average:
-        assert_close(run.averaged(), np.mean(expected, axis=0))
+        assert_close(run.averaged(), unit_ball(np.mean(expected, axis=0)))
     assert run.holder.t == 6
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import arrayopt as ao
 
 from ..policies import random_run
+from ..step import by_hand
 from ..ways import EMULATED, FUSED, PORTABLE, Way, assert_close
 from .random_rules import random_rules
 
@@ -21,8 +22,8 @@ SHAPES = [(3, 2), (19,), (2,), (5,)]
 STEPS = 7
 
 
-def shrunk(x):
-    return 0.9 * array_namespace(x).maximum(x, -1 * x * x)
+def in_ball(x):
+    return x / max(1.0, float(array_namespace(x).sum(x * x)) ** 0.5 / 1.5)
 
 
 PER_LEAF_OPTIONS = {
@@ -30,9 +31,11 @@ PER_LEAF_OPTIONS = {
     "clip_value": st.sampled_from([0.5, 1.5]),
     "weight_decay": st.sampled_from([0.0, 0.1, 0.3]),
     "decoupled_weight_decay": st.booleans(),
+    "l1": st.sampled_from([0.0, 0.3, np.array([0.6])]),
+    "x_scale": st.sampled_from([1.0, 0.5, np.array([3.0]), "x0"]),
     "lr_scale": st.sampled_from([0.0, 0.5, np.array([2.0])]),
     "bounds": st.sampled_from([(-0.7, None), (-1.0, 0.9), (None, np.array([0.4]))]),
-    "project": st.just(shrunk),
+    "project": st.just(in_ball),
     "average": st.sampled_from([0.5, "uniform"]),
 }
 WHOLE_MODEL_OPTIONS = {
@@ -88,7 +91,8 @@ class Reference:
                     t, state = self.shared[0] + 1, type(state)(*state[:-1], self.shared[1])
                 values = {name: getattr(leaf.policy, name) for name in self.rule.fields}
                 try:
-                    results.append(leaf.policy.rule(leaf.x, leaf.g, state, t, lr=leaf.lr, **values))
+                    x, g = leaf.x / leaf.unit, leaf.g * leaf.unit
+                    results.append(leaf.policy.rule(x, g, state, t, lr=leaf.lr, **values))
                 except NeedsTotal as need:
                     terms.append(need.args[0])
             if not terms:
@@ -113,19 +117,20 @@ class Reference:
             leaf.g, leaf.gradients, leaf.t = np.clip(mean, -limit, limit), [], leaf.t + 1
             leaf.lr = policy.lr(self.t) if callable(policy.lr) else policy.lr
             if leaf.t == 1:
-                leaf.state, leaf.slow = policy.init_state(leaf.x), leaf.x
-        norm = np.sqrt(sum(np.sum(leaf.g**2) for leaf in leaves))
+                leaf.unit = abs(leaf.x) if isinstance(policy.x_scale, str) else policy.x_scale
+                leaf.state, leaf.slow = policy.init_state(leaf.x / leaf.unit), leaf.x
+        norm = np.sqrt(sum(np.sum(by_hand.free_part(e.policy, e.x, e.g) ** 2) for e in leaves))
         for leaf in leaves:
             decay = leaf.policy.weight_decay * (not leaf.policy.decoupled_weight_decay)
-            leaf.g = leaf.g * min(1, (self.policy.clip_norm or np.inf) / norm) + decay * leaf.x
+            g = by_hand.clipped(leaf.g, norm, self.policy.clip_norm or np.inf) + decay * leaf.x
+            leaf.g = by_hand.slope_for_rule(leaf.policy, leaf.x, g)
         for leaf, (step, leaf.state) in zip(leaves, self.call_rule(leaves), strict=True):
             policy = leaf.policy
-            step = step - leaf.lr * policy.weight_decay * policy.decoupled_weight_decay * leaf.x
-            x = leaf.x + policy.lr_scale * step
+            decay = leaf.lr * policy.weight_decay * policy.decoupled_weight_decay
+            x = leaf.x + policy.lr_scale * (leaf.unit * step - decay * leaf.x)
             if self.period and not leaf.t % self.period:
                 x = leaf.slow = (leaf.slow + x) / 2
-            x = np.clip(x, *policy.bounds) if policy.bounds else x
-            leaf.x = policy.project(x) if policy.project else x
+            leaf.x = by_hand.held(policy, leaf.x, leaf.g, x)
         if leaves:
             self.shared = self.shared[0] + 1, leaves[0].state[-1]
 
@@ -134,7 +139,8 @@ class Reference:
             if not (leaf.policy.average and leaf.iterates):
                 return leaf.x
             decay = 1 if leaf.policy.average == "uniform" else leaf.policy.average
-            return np.average(leaf.iterates[::-1], 0, decay ** np.arange(len(leaf.iterates)))
+            mean = np.average(leaf.iterates[::-1], 0, decay ** np.arange(len(leaf.iterates)))
+            return by_hand.projected(leaf.policy, mean)
 
         return list(map(average, self.leaves))
 

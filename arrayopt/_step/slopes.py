@@ -1,0 +1,52 @@
+"""From a gradient to the slope that the penalties and the constraints leave of it."""
+
+from .._arrays.types import Traced
+from .options import Options
+
+TRIAL_LENGTH = 1 / 8
+"""Of the step that is tried against `project`, relative to the norm of x. The slope changes over
+this distance at the set's edge, so a much shorter one makes adaptive rules bounce off a ball."""
+TRIAL_LENGTH_AT_ZERO = 1e-6
+
+
+def penalised(options: Options, x: Traced, g: Traced, decaying: Traced | None) -> Traced:
+    """At x = 0, L1 has a range of slopes, and the sum that is least counts: the pseudo-gradient."""
+    where = options.xp.where
+    if decaying is not None:
+        g = g + options.policy.weight_decay * decaying
+    if (l1 := options.l1) is None:
+        return g
+    return g + where(x > 0, l1, where(x < 0, -l1, -options.within(g, -l1, l1)))
+
+
+def stopped_at_zero(options: Options, x: Traced, slope: Traced, new: Traced) -> Traced:
+    """Under L1, a step may not cross zero, nor leave it except downhill."""
+    if (l1 := options.l1) is None:
+        return new
+    side = options.xp.where(x == 0, -slope, x)
+    stays = ((side > 0) & (new > 0)) | ((side < 0) & (new < 0)) | (new != new)
+    is_everywhere = "l1" not in options.trace.columns and not options.trace.varies(l1)
+    return options.xp.where(stays if is_everywhere else stays | (options.spread(l1) == 0), new, 0.0)
+
+
+def gradient_mapping(options: Options, x: Traced, g: Traced) -> tuple[Traced, Traced]:
+    """(x − project(x − ηg))/η, which is g where nothing is moved; and whether x is in the set."""
+    where, size, norm = options.xp.where, options.trace.norm(x), options.trace.norm(g)
+    length = where(size > 0, TRIAL_LENGTH * size, TRIAL_LENGTH_AT_ZERO)
+    per_length = where(norm > 0, norm, 1.0)
+    tried = x - g / per_length * length
+    held = options.projected(options.bounded(tried))
+    distance = options.trace.norm(x - held)
+    is_rounding = distance <= 4 * float(options.limits.eps) * size
+    mapped = where(is_rounding, 0.0, (x - held) / length * per_length)
+    # From a point of the set, no projection lands farther than twice the trial's length.
+    return where(held == tried, g, mapped), distance <= 2.5 * length
+
+
+def slope_for_rule(options: Options, x: Traced, g: Traced) -> Traced:
+    """A rule that weighs elements unequally would settle where `project` undoes its own step."""
+    is_even = options.static.policy_type.is_isotropic and not options.scales_each_element
+    if options.policy.project is None or is_even:
+        return options.free_part(x, g) if options.static.has_sums else g
+    slope, is_inside = gradient_mapping(options, x, g := options.free_part(x, g))
+    return options.xp.where(is_inside, slope, g)

@@ -1,0 +1,141 @@
+"""Picklable projections for the option `project`. Each gives the nearest point of a set.
+
+They take an array of any array API library. With `axis=None` the whole array is one point, and
+with an axis each of its slices along that axis is.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from array_api_compat import array_namespace, device
+
+from ._arrays.dtypes import PARAMETER_DTYPES, PARTS, dtype_name, state_dtype, widest_float
+from ._arrays.types import Array, Namespace
+from ._policy.fields import Checked
+from ._policy.ranges import Integers, Interval
+
+__all__ = ["Ball", "Orthogonal", "Simplex", "Sphere"]
+
+Size = Annotated[float, Interval(0, math.inf, "()")]
+Axis = Annotated[int | None, Integers(-64)]
+
+
+class _Projection(Checked):
+    def __call__(self, x: Array) -> Array:
+        xp, dtype = array_namespace(x), dtype_name(x)
+        if dtype not in PARAMETER_DTYPES:
+            raise TypeError(f"{self!r} needs floating-point numbers, and not {dtype}")
+        if not math.prod(x.shape):
+            return x
+        wide = xp.astype(x, getattr(xp, state_dtype(dtype)), copy=False)
+        return xp.astype(self._nearest(xp, wide), x.dtype, copy=False)
+
+    def _nearest(self, xp: Namespace, x: Array) -> Array:
+        raise NotImplementedError
+
+
+class _OfSlices(_Projection):
+    axis: int | None
+
+    def _nearest(self, xp: Namespace, x: Array) -> Array:
+        if self.axis is None:
+            return xp.reshape(self._of_rows(xp, xp.reshape(x, (-1,))), x.shape)
+        if not -x.ndim <= (axis := int(self.axis)) < x.ndim:
+            raise ValueError(
+                f"{self!r} cannot take an array of shape {tuple(x.shape)}; use groups to give it "
+                "to some leaves only"
+            )
+        return xp.moveaxis(self._of_rows(xp, xp.moveaxis(x, axis, -1)), -1, axis)
+
+    def _of_rows(self, xp: Namespace, x: Array) -> Array:
+        raise NotImplementedError
+
+
+@dataclass
+class Simplex(_OfSlices):
+    """The points whose entries are not negative and add up to `total`.
+
+    >>> ao.projections.Simplex()(np.array([1.0, 0.5, -2.0])).tolist()
+    [0.75, 0.25, 0.0]
+    """
+
+    total: Size = 1.0
+    axis: Axis = None
+
+    def _of_rows(self, xp: Namespace, x: Array) -> Array:
+        if dtype_name(x) in PARTS:
+            raise TypeError(f"{self!r} needs real numbers, and not {dtype_name(x)}")
+        # Every entry falls by one amount: the most that any k largest entries ask for.
+        lead = xp.max(x, axis=-1, keepdims=True)
+        x = x - xp.where(xp.abs(lead) > self.total, lead, 0.0)
+        wide = widest_float(xp, device(x))
+        gaps = xp.cumulative_sum(xp.sort(-x, axis=-1, stable=False), axis=-1, dtype=wide)
+        counts = xp.arange(1, x.shape[-1] + 1, dtype=wide, device=device(x))
+        rise = xp.min((gaps + float(self.total)) / counts, axis=-1, keepdims=True)
+        x = x + xp.astype(rise, x.dtype)
+        return xp.where(x < 0, 0.0, x)
+
+
+@dataclass
+class Ball(_OfSlices):
+    """The points whose Euclidean norm is at most `radius`.
+
+    >>> ao.projections.Ball(axis=1)(np.array([[3.0, 4.0], [0.1, 0.0]])).round(3).tolist()
+    [[0.6, 0.8], [0.1, 0.0]]
+    """
+
+    radius: Size = 1.0
+    axis: Axis = None
+
+    def _of_rows(self, xp: Namespace, x: Array) -> Array:
+        scaled, norms, units = _in_units_of_largest(xp, x)
+        is_inside = units <= float(self.radius) / norms
+        return xp.where(is_inside, x, scaled * (float(self.radius) / norms))
+
+
+@dataclass
+class Sphere(_OfSlices):
+    """The points whose Euclidean norm is `radius`. Zero goes to the one with equal entries.
+
+    >>> ao.projections.Sphere(10)(np.array([3.0, -4.0])).round(3).tolist()
+    [6.0, -8.0]
+    """
+
+    radius: Size = 1.0
+    axis: Axis = None
+
+    def _of_rows(self, xp: Namespace, x: Array) -> Array:
+        scaled, norms, _ = _in_units_of_largest(xp, x)
+        return scaled * (float(self.radius) / norms)
+
+
+def _in_units_of_largest(xp: Namespace, x: Array) -> tuple[Any, Any, Any]:
+    """Each row over its largest modulus, so that no square overflows; its norm; and that unit."""
+    units = xp.max(xp.abs(x), axis=-1, keepdims=True)
+    is_zero = xp.astype(units == 0, units.dtype)
+    scaled = x / (units + is_zero) + is_zero
+    return scaled, xp.linalg.vector_norm(scaled, axis=-1, keepdims=True), units
+
+
+@dataclass
+class Orthogonal(_Projection):
+    """The matrices with orthonormal columns or, if they are wide, rows. It takes a stack of them.
+
+    >>> ao.projections.Orthogonal()(np.array([[2.0, 0.0], [0.0, -0.5]])).round(3).tolist()
+    [[1.0, 0.0], [0.0, -1.0]]
+    """
+
+    def _nearest(self, xp: Namespace, x: Array) -> Array:
+        if x.ndim < 2:
+            raise ValueError(
+                f"{self!r} needs a matrix, and not shape {tuple(x.shape)}; use groups to give it "
+                "to some leaves only"
+            )
+        left, _, right = xp.linalg.svd(x, full_matrices=False)
+        return left @ right
+
+
+def needs_whole_arrays(project: object) -> bool:
+    """Whether it is known to give a wrong result for a piece of an array."""
+    return isinstance(project, _Projection) and getattr(project, "axis", None) is None
