@@ -15,6 +15,7 @@ nav:
   - choosing.md
   - yellowfin.md
   - options.md
+  - constraints.md
   - checkpoints.md
   - minimize.md
   - scikit-learn.md

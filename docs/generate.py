@@ -1,7 +1,8 @@
-"""Write rules.md from the policies, and draw the plots of choosing.md and performance.md."""
+"""Write rules.md from the policies, and draw the plots of the other pages."""
 
 import dataclasses
 import inspect
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +109,30 @@ def draw_speed(file):
     figure.savefig(file, dpi=100)
 
 
+def draw_deconvolution(file):
+    """From the example of constraints.md."""
+    found = runpy.run_path(str(HERE / "examples/deconvolution.py"))
+    channels, truth, x = found["channels"], found["truth"], found["result"].x
+    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, sharey=True)
+    above.plot(channels, found["data"], ".", color="0.45", markersize=5, label="data")
+    above.plot(channels, found["blur"] @ x, color="C0", label="result, blurred again")
+    above.set_title("Seven lines, blurred and with noise", loc="left")
+    ring = {"markerfacecolor": "none", "markeredgewidth": 1.5, "markersize": 8}
+    below.plot(channels[truth > 0], truth[truth > 0], "o", color="C1", label="truth", **ring)
+    below.bar(channels, x, 1, color="C0", label="result")
+    below.axhline(0, color="C0", linewidth=1)
+    below.set_title(f"Deconvolved: {np.sum(x == 0)} of {x.size} channels are exactly 0", loc="left")
+    below.set(xlabel="channel", xlim=(0, x.size))
+    for axes in (above, below):
+        axes.set(ylabel="intensity", yticks=[0, 0.5, 1], ylim=(-0.1, 1.3))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="upper right", frameon=False, ncols=2, borderaxespad=0)
+    figure.savefig(file, dpi=100)
+
+
 if __name__ == "__main__":
     (HERE / "rules.md").write_text(rules_page(), encoding="utf-8")
     draw_speed(HERE / "speed.png")
     draw_comparison(HERE / "comparison.png")
+    draw_deconvolution(HERE / "deconvolution.png")

@@ -44,7 +44,8 @@ def test_the_rules_page_is_current_and_the_plots_draw(tmp_path):
     assert generate["rules_page"]() == (ROOT / "docs/rules.md").read_text(encoding="utf-8")
     generate["draw_comparison"](tmp_path / "comparison.png")
     generate["draw_speed"](tmp_path / "speed.png")
-    assert [file.read_bytes()[1:4] for file in tmp_path.iterdir()] == [b"PNG"] * 2
+    generate["draw_deconvolution"](tmp_path / "deconvolution.png")
+    assert [file.read_bytes()[1:4] for file in tmp_path.iterdir()] == [b"PNG"] * 3
 
 
 def accuracies(example, capsys):
@@ -66,6 +67,17 @@ def test_phase_retrieval_recovers_the_object_and_the_background():
     assert found["background_error"] < 0.01
     assert np.abs(found["params"]["object"]).max() <= 1 + 1e-6
     assert found["params"]["background"].min() >= 0
+
+
+def test_deconvolution_finds_each_line_and_nothing_else():
+    found = runpy.run_path(str(ROOT / "docs/examples/deconvolution.py"), run_name="__main__")
+    x, truth = found["result"].x, found["truth"]
+    lines = np.flatnonzero(truth)
+    near = lines[:, None] + [-1, 0, 1]
+    assert found["result"].success
+    assert x.min() == 0
+    assert not np.delete(x, near.ravel()).any()
+    assert np.allclose(x[near].sum(axis=1), truth[lines], atol=0.05)
 
 
 def test_the_factorization_machine_learns():
