@@ -73,7 +73,7 @@ class Simplex(_OfSlices):
         gaps = xp.cumulative_sum(xp.sort(-x, axis=-1, stable=False), axis=-1, dtype=wide)
         counts = xp.arange(1, x.shape[-1] + 1, dtype=wide, device=device(x))
         rise = xp.min((gaps + float(self.total)) / counts, axis=-1, keepdims=True)
-        x = x + xp.astype(rise, x.dtype)
+        x = x + rise  # still wide, as its rounding would add up over the entries
         return xp.where(x < 0, 0.0, x)
 
 
@@ -114,8 +114,13 @@ def _in_units_of_largest(xp: Namespace, x: Array) -> tuple[Any, Any, Any]:
     """Each row over its largest modulus, so that no square overflows; its norm; and that unit."""
     units = xp.max(xp.abs(x), axis=-1, keepdims=True)
     is_zero = xp.astype(units == 0, units.dtype)
-    scaled = x / (units + is_zero) + is_zero
-    return scaled, xp.linalg.vector_norm(scaled, axis=-1, keepdims=True), units
+    # Complex division takes the unit's reciprocal, which must be a normal number too.
+    least = float(xp.finfo(units.dtype).smallest_normal)
+    units = xp.where(units < least, least, xp.where(units > 1 / least, 1 / least, units))
+    scaled = x / units + is_zero
+    wide = widest_float(xp, device(x))  # along a strided axis, NumPy adds one by one
+    squares = xp.sum(xp.abs(scaled) ** 2, axis=-1, keepdims=True, dtype=wide)
+    return scaled, xp.astype(xp.sqrt(squares), units.dtype), units
 
 
 @dataclass
