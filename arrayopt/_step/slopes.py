@@ -4,8 +4,9 @@ from .._arrays.types import Traced
 from .options import Options
 
 TRIAL_LENGTH = 1 / 8
-"""Of the step that is tried against `project`, relative to the norm of x. The slope changes over
-this distance at the set's edge, so a much shorter one makes adaptive rules bounce off a ball."""
+"""Of the step that is tried against `project`, relative to x, in the 2-norm or the 8-norm,
+whichever gives less. The slope changes over this distance at the set's edge, so a much shorter one
+makes adaptive rules bounce off a ball."""
 TRIAL_LENGTH_AT_ZERO = 1e-6
 
 
@@ -32,15 +33,26 @@ def stopped_at_zero(options: Options, x: Traced, slope: Traced, new: Traced) -> 
 def gradient_mapping(options: Options, x: Traced, g: Traced) -> tuple[Traced, Traced]:
     """(x − project(x − ηg))/η, which is g where nothing is moved; and whether x is in the set."""
     where, size, norm = options.xp.where, options.trace.norm(x), options.trace.norm(g)
-    length = where(size > 0, TRIAL_LENGTH * size, TRIAL_LENGTH_AT_ZERO)
     per_length = where(norm > 0, norm, 1.0)
-    tried = x - g / per_length * length
+    direction = g / per_length
+    # If few rows have all of the gradient, the whole length would take them across their spheres.
+    of_x, of_g = _peak(options, x / where(size > 0, size, 1.0)), _peak(options, direction)
+    share = where(of_x < of_g, of_x / of_g, 1.0)
+    length = where(size > 0, TRIAL_LENGTH * size * share, TRIAL_LENGTH_AT_ZERO)
+    tried = x - direction * length
     held = options.projected(options.bounded(tried))
+    held = where(held == held, held, tried)  # it may be undefined, as at the centre of a sphere
     distance = options.trace.norm(x - held)
     is_rounding = distance <= 4 * float(options.limits.eps) * size
     mapped = where(is_rounding, 0.0, (x - held) / length * per_length)
     # From a point of the set, no projection lands farther than twice the trial's length.
     return where(held == tried, g, mapped), distance <= 2.5 * length
+
+
+def _peak(options: Options, unit: Traced) -> Traced:
+    """The 8-norm, which is near the largest entry and is a sum, so that ranks can share it."""
+    squares = unit * unit
+    return options.trace.norm(squares * squares) ** 0.25
 
 
 def slope_for_rule(options: Options, x: Traced, g: Traced) -> Traced:

@@ -31,10 +31,10 @@ def slope_for_rule(policy, x, g):
         g = free_part(policy, x, g)
     if not (maps and g.any()):
         return g
-    length = np.linalg.norm(x) / 8 or 1e-6
-    rate = length / np.linalg.norm(g)
+    ratios = [np.linalg.norm(x.ravel(), p) / np.linalg.norm(g.ravel(), p) for p in (2, 8)]
+    rate = min(ratios) / 8 or 1e-6 / np.linalg.norm(g)
     held = projected(policy, bounded(policy, tried := x - rate * g))
-    is_inside = np.linalg.norm(x - held) <= 2.5 * length
+    is_inside = np.linalg.norm(x - held) <= 2.5 * rate * np.linalg.norm(g)
     return np.where(held == tried, g, (x - held) / rate) if is_inside else g
 
 
