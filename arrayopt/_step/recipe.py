@@ -4,6 +4,7 @@ import inspect
 import math
 
 from .._arrays.dtypes import part_dtype, precision
+from .._arrays.errors import NonFiniteError
 from .._arrays.types import Traced, cached
 from .._policy.fields import fields_of
 from .._policy.math import shrink
@@ -16,7 +17,7 @@ from .._tracing.standins import Scalar
 from .._tracing.trace import Layout, Trace
 from .checks import OUT
 from .options import Options, Recipe
-from .refusals import ParameterOverflows, SquareOverflows, TunerOverflows
+from .refusals import NotFinite, ParameterOverflows, SquareOverflows, TunerOverflows
 from .rule import apply_rule, apply_wrapper, is_tuned
 from .slopes import penalised, slope_for_rule, stopped_at_zero
 
@@ -92,10 +93,17 @@ def step_leaf(
     size = norm if rules_norm is None else rules_norm
     may_overflow = options.checks and (_has_large_numbers(options, size) or may_overflow)
     if may_overflow or has_large_entries:
-        was_finite = abs(options.stored_x) < math.inf  # a mask is rightly infinite
-        overflow = trace.sum(options.xp.where(was_finite, 0 * rounded, 0.0))
-        trace.require(overflow < math.inf, ParameterOverflows(options.dtype))
+        trace.require(_stays_finite(options, rounded), ParameterOverflows(options.dtype))
+    elif options.checks and policy.project is not None:
+        error = NonFiniteError("the result of project is not finite. Nothing was changed.")
+        refusal = NotFinite() if policy.nonfinite == "skip" else error
+        trace.require(_stays_finite(options, rounded), refusal)
     return next_values, norm, may_overflow
+
+
+def _stays_finite(options: Options, new: Traced) -> Traced:
+    was_finite = abs(options.stored_x) < math.inf  # a mask is rightly infinite
+    return options.trace.sum(options.xp.where(was_finite, 0 * new, 0.0)) < math.inf
 
 
 def _has_large_numbers(options: Options, norm: Traced) -> bool:
@@ -121,6 +129,10 @@ def _refuse_what_the_dtype_cannot_hold(options: Options) -> None:
     require, limits = options.trace.require, options.limits
     smallest, largest = float(limits.smallest_normal), float(limits.max)
     require(options.policy.lr <= largest, ValueError(f"lr is too large for {limits.dtype}"))
+    if isinstance(unit := options.x_scale, Scalar):
+        reason = f"x_scale is out of the range of {limits.dtype}"
+        require(unit >= smallest, ValueError(reason))
+        require(unit <= largest, ValueError(reason))
     for name, field in fields_of(options.static.policy_type).items():
         if (
             getattr(field.range, "guards_division", False)
