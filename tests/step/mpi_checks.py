@@ -119,6 +119,17 @@ def check_special_cases():
     assert_close(opt.step(np.zeros(1), [1e200 if IS_LAST else 1]), -1 if IS_LAST else 0)
 
 
+def check_constraints():
+    rows = ao.projections.Sphere(axis=1)
+    check_sharded(ao.YellowFin(x_scale="x0", l1=0.3, groups={"0": {"project": rows}}))
+    for name in ao.projections.__all__:
+        policy, x = ao.SGD(project=getattr(ao.projections, name)()), np.ones((2, 2))
+        with pytest.raises(ValueError, match=rf"{name}\(\) needs whole arrays"):
+            ao.Optimizer(policy, comm=WORLD, parallel="sharded").step(x, x.copy())
+        assert_same(x, np.ones((2, 2)))
+        ao.Optimizer(policy, comm=WORLD, parallel="data").step(x, x.copy())
+
+
 def check_the_documented_traffic():
     for parallel, policy, expected in [
         ("data", ao.YellowFin(), [512, 4 * 3000, 512]),
@@ -141,5 +152,6 @@ if __name__ == "__main__":
             check_refusals(parallel, policy)
     check_weights()
     check_special_cases()
+    check_constraints()
     check_the_documented_traffic()
     print("finished")
