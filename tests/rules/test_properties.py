@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
@@ -33,6 +33,33 @@ def test_equals_the_bare_function(way, make, dtype, data, seed, shape):
         assert_close(run.step(g), x, **TOLERANCE[dtype])
 
 
+def diverge_together(run, portable, grads, dtype):
+    """Compare each step. Only a run that has blown up may be refused, and then on both paths."""
+    for g in grads:
+        live = run.way.arrays(g)
+        try:
+            expected = portable.step(g)
+        except ao.NonFiniteError:
+            assert max(np.abs(leaf).max(initial=0) for leaf in portable.params) > 1e9
+            with pytest.raises(ao.NonFiniteError):
+                run.step_live(live)
+            return True
+        run.step_live(live)
+        assert_same(run.way.numpy(live), g)
+        assert_close(run.params, expected, **TOLERANCE[dtype])
+    return False
+
+
+def test_a_divergent_draw_is_refused_on_both_paths():
+    """With no memory AdaBelief's variance is zero, so each step is the gradient over eps."""
+    policy = ao.AdaBelief(lr=0.58, beta1=0, beta2=0, eps_root=0, nesterov=True, clip_norm=0.99)
+    policy.set_params(weight_decay=0.044, decoupled_weight_decay=False)
+    x, grads = random_run(3310395, [(), ()], 4, "float32")
+    run = FUSED.start(policy, x)
+    assert diverge_together(run, PORTABLE.start(policy, x), grads, "float32")
+    assert np.abs(run.params).max() > 1e29
+
+
 @every_policy
 @both_floats
 @settings(max_examples=5)
@@ -41,11 +68,8 @@ def test_equals_the_portable_path_and_keeps_dtypes(way, make, dtype, data, seed,
     policy = data.draw(policies(make, OPTIONS))
     x, grads = random_run(seed, model, 4, dtype)
     run, portable = way.start(policy, x), PORTABLE.start(policy, x)
-    for g in grads:
-        live = way.arrays(g)
-        run.step_live(live)
-        assert_same(way.numpy(live), g)
-        assert_close(run.params, portable.step(g), **TOLERANCE[dtype])
+    if diverge_together(run, portable, grads, dtype):
+        reject()
     for i, shape in enumerate(model):
         assert_close(run.state(str(i)), portable.state(str(i)), **TOLERANCE[dtype])
         assert run.params[i].shape == shape
