@@ -3,6 +3,7 @@ from ._arrays.errors import NonFiniteError
 from ._arrays.rows import Rows
 from ._arrays.types import Array, Schedule
 from ._checkpoint import load, save
+from ._ending import Ending, Status
 from ._explain import explain
 from ._optimizer import Optimizer
 from ._policy.direct import update_rule
@@ -38,7 +39,7 @@ from .driver.checkpoint import Checkpoint
 from .driver.gradient_check import check_gradient
 from .driver.minimize import minimize
 from .driver.range_test import find_lr
-from .driver.result import Result, Status
+from .driver.result import Result
 from .driver.run import Run
 from .driver.scipy import scipy_method
 from .rules import (
@@ -83,11 +84,15 @@ from .rules import (
     YellowFin,
     Yogi,
 )
+from .solvers._fista import FISTA
+from .solvers._lbfgs import LBFGS
 
 __all__ = [
+    "FISTA",
     "FTML",
     "LAMB",
     "LARS",
+    "LBFGS",
     "QHSGD",
     "SGD",
     "SMORMS3",
@@ -112,6 +117,7 @@ __all__ = [
     "DemonSGD",
     "DoG",
     "EarlyStopping",
+    "Ending",
     "Epsilon",
     "Exponent",
     "Fraction",

@@ -47,7 +47,7 @@ def explain(
     >>> "llvm.sqrt" in ao.explain(ao.Adadelta())
     True
     """
-    check_policy_argument(policy)
+    check_policy_argument(policy, "explain")
     dtype = Choice(PARAMETER_DTYPES).read("dtype", getattr(dtype, "__name__", str(dtype)))
     target = Choice(("passes", *_RENDERERS)).read("target", target)
     settings, heading, named = settings_of(policy), list[str](), dict[str, Pass]()

@@ -12,6 +12,7 @@ from ._arrays.leaves import is_writable
 from ._arrays.libraries import NUMPY
 from ._arrays.types import Array, Tree
 from ._backends.select import backend_name
+from ._ending import Ending
 from ._leaf_states import LeafStates
 from ._policy.fields import own_copy
 from ._policy.policy import Policy, check_policy_argument, unwrapped
@@ -73,6 +74,9 @@ class Optimizer:
         `weight`, such as the rows of a batch, is the gradient's share under `accumulate` and
         across data-parallel ranks. A gradient of weight 0 is ignored.
 
+        `LBFGS` and `FISTA` take, in place of `grads`, a function of the parameters that returns
+        `(loss, grads)`.
+
         A refused step has changed nothing, and an interrupted one is whole or not begun.
         """
         self._advance(params, grads, STEP, lr, weight)
@@ -111,14 +115,23 @@ class Optimizer:
                 raise RuntimeError(_BUSY)
             try:
                 self._is_busy = True
-                state = self._state.successor() if mode is UPDATE else self._state
-                step = self._parallel.take_step if self._parallel else take_step
-                result = step(self.policy, params, grads, state, mode, self._backend, lr, weight)
+                if (policy := self.policy).searches:
+                    state, result = self._state, self._search(params, grads, mode, lr, weight)
+                else:
+                    state = self._state.successor() if mode is UPDATE else self._state
+                    step = self._parallel.take_step if self._parallel else take_step
+                    result = step(policy, params, grads, state, mode, self._backend, lr, weight)
                 self._state, self._is_busy = state, False
             except BaseException:  # in a `finally`, an interrupt could leave the flag set
                 self._is_busy = False
                 raise
         return result
+
+    def _search(self, params: Tree, fun: Any, mode: Mode, lr: float | None, weight: float) -> Tree:
+        asked = {"compute_step": mode is CHANGE, "lr=": lr is not None, "weight=": weight != 1}
+        for name in filter(asked.__getitem__, asked):
+            check_policy_argument(self.policy, name)
+        return self.policy.take_iteration(self, params, fun, in_place=mode is STEP)
 
     @contextlib.contextmanager
     def _holding(self, to_edit: bool = False) -> Iterator[None]:
@@ -159,7 +172,9 @@ class Optimizer:
     def x_scale(self, params: Params) -> Params:
         """Return each element's unit under the option `x_scale`. A frozen leaf has zeros."""
         with self._lock:
-            return cast(Params, self._stationarity.x_scale(self.policy, self._state, params))
+            return cast(
+                Params, self._stationarity.option("x_scale", self.policy, self._state, params)
+            )
 
     def is_stationary(self, params: Tree, grads: Tree, gtol: float) -> bool:
         """Whether no entry of the projected gradient is larger than `gtol`."""
@@ -186,6 +201,11 @@ class Optimizer:
     def t(self, steps: int) -> None:
         with self._holding(to_edit=True):
             editing.set_count(self._state, Integers(0).read("t", steps))
+
+    @property
+    def ending(self) -> Ending | None:
+        """Why the last `step` of `LBFGS` or `FISTA` has left the parameters as they were, if so."""
+        return getattr(self._state.plan, "ending", None)
 
     @property
     def skipped(self) -> int:
@@ -246,7 +266,8 @@ class Optimizer:
     def backend(self) -> str:
         """What ran the last step or, before any, what NumPy arrays would get."""
         stores = self._state.stores
-        return backend_name(stores[0].library if stores else NUMPY, self._backend)
+        forced = "array-api" if self.policy.searches else self._backend
+        return backend_name(stores[0].library if stores else NUMPY, forced)
 
     def map_state(self, path: str, function: Callable[[Array], Array]) -> None:
         """Replace each of a leaf's state arrays by `function` of it, to crop, pad or rotate."""

@@ -144,3 +144,9 @@ class Orthogonal(_Projection):
 def needs_whole_arrays(project: object) -> bool:
     """Whether it is known to give a wrong result for a piece of an array."""
     return isinstance(project, _Projection) and getattr(project, "axis", None) is None
+
+
+def is_spoilt_by(project: object, bounds: tuple[Any, Any]) -> bool:
+    """Whether clipping first is known to miss the nearest point. A sign does not spoil a norm."""
+    is_sign = all(each is None or (isinstance(each, int | float) and not each) for each in bounds)
+    return isinstance(project, _Projection) and not (is_sign and isinstance(project, Ball | Sphere))

@@ -38,7 +38,7 @@ def check_policy(policy: Policy | type[Policy], *, variations: int = 3, seed: in
     >>> check_policy(ao.Padam())
     """
     given = policy() if isinstance(policy, type) else policy
-    check_policy_argument(given)
+    check_policy_argument(given, "check_policy")
     source = random.Random(seed)
     cases = [(check, _without_options(given)) for check in (*_AT_ANY_SETTINGS, *_AS_GIVEN)]
     for _ in range(variations):

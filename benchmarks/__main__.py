@@ -16,6 +16,7 @@ SECTIONS = [
     "yellowfin",
     "training",
     "minimize",
+    "solvers",
     "estimators",
     "sparse",
     "startup",

@@ -13,6 +13,8 @@ from .._arrays.libraries import library_of, to_numpy
 from .._policy.fields import Checked, fields_of, same_value
 from .._policy.policy import OPTIONS, Policy
 from .._policy.ranges import is_array
+from ..solvers._fista import FISTA
+from ..solvers._lbfgs import LBFGS
 from .archive import Arrays
 
 _PLAIN = {type(None), bool, int, float, str}
@@ -21,7 +23,7 @@ BUILT_IN = {
     for module in (projections, rules, schedules)
     for name in module.__all__
     if isinstance(kind := getattr(module, name), type)
-}
+} | {"LBFGS": LBFGS, "FISTA": FISTA}
 """The only classes that a file can name."""
 
 

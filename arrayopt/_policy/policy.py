@@ -66,6 +66,10 @@ class Policy(Checked):
     groups: Annotated[dict[str, Any] | None, Instance(dict, "a dict keyed by patterns")] = None
 
     rule: ClassVar[Callable[..., tuple[Array, Any]]]
+    searches: ClassVar[bool] = False
+    """Whether it is a solver, which calls the function itself."""
+    take_iteration: ClassVar[Callable[..., Any]]
+    """A solver's step, from an optimizer, the parameters and a function."""
     squares_gradient: ClassVar[bool] = True
     """Whether a gradient whose square overflows would ruin the rule's state."""
     is_isotropic: ClassVar[bool] = False
@@ -146,7 +150,7 @@ class Wrapper(Policy):
     policy: Annotated[Policy, Instance(Policy, "a policy")] = field(kw_only=False)
 
     def check(self) -> None:
-        check_policy_argument(self.policy)
+        check_policy_argument(self.policy, type(self).__name__)
         if isinstance(self.policy, Wrapper):
             raise ValueError(f"{type(self).__name__} cannot hold a {type(self.policy).__name__}")
         unwrapped(self)
@@ -186,7 +190,7 @@ def group_policy(policy: Policy, pattern: str) -> tuple[Policy, Wrapper | None]:
             raise TypeError("a pattern must be a string")
         if isinstance(entry, dict):
             return _overridden(policy, entry), None
-        check_policy_argument(entry)
+        check_policy_argument(entry, "a group")
         inner, wrapper = unwrapped(entry)
         return _replaced(policy, inner), wrapper
     except (TypeError, ValueError) as error:
@@ -227,6 +231,12 @@ def _refuse_whole_model_option(name: str) -> None:
         raise ValueError(f"{name} spans the whole model; set it on the outer policy")
 
 
-def check_policy_argument(policy: Any) -> None:
+def check_policy_argument(policy: Any, needs_rule: str = "") -> None:
+    """`needs_rule` names the caller, if that cannot take a solver."""
     if not isinstance(policy, Policy) or not hasattr(policy, "rule"):
         raise TypeError(f"expected a policy such as arrayopt.Adam(), got {policy!r}")
+    if needs_rule and policy.searches:
+        raise TypeError(
+            f"{needs_rule} needs a rule that steps on gradients at a rate, such as Adam; "
+            f"{type(policy).__name__} is a solver, for minimize or Optimizer.step(params, fun)"
+        )

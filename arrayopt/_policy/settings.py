@@ -12,7 +12,7 @@ from .._arrays.types import Array, cached
 from .fields import IMMUTABLE, fields_of, same_value
 from .outside import watcher_of
 from .patterns import Patterns
-from .policy import Policy, group_policy, unwrapped
+from .policy import OPTIONS, Policy, group_policy, unwrapped
 from .ranges import Interval, Range, is_array
 from .reach import Switches, reach_of
 from .signature import Setting, is_switch, settings_in, signature_of
@@ -48,6 +48,8 @@ def wrapper_field(name: str, inner: Collection[str]) -> str:
 def _settings_read(kind: type[Policy], wrapper: type[Policy] | None) -> list[tuple[Setting, Range]]:
     """All that a recorded step reads, but for `project`."""
     names = ("lr", *(name for name in fields_of(kind) if name not in ("lr", "project", "groups")))
+    if kind.searches:
+        names = tuple(name for name in names if name in OPTIONS)
     around = settings_in(wrapper, signature_of(wrapper.rule).hyperparameters) if wrapper else []
     return settings_in(kind, names) + [(key._replace(of_wrapper=True), r) for key, r in around]
 
@@ -62,13 +64,21 @@ class Group:
         inherits = isinstance(entry, dict)
         self.pattern, self.inherits_rate = pattern, inherits and "lr" not in entry
         self.averages = policy.average is not None or kind.offset_to_average is not None
-        self.is_bounded = any(limit is not None for limit in policy.bounds or ())
-        self.project, self.has_l1 = policy.project, not same_value(policy.l1, 0.0)
+        self.bounds = policy.bounds or (None, None)
+        limits = zip(("low", "high"), self.bounds, strict=True)
+        neutral = {"l1": 0.0, "weight_decay": 0.0, "x_scale": 1.0}
+        self.options_on = {name for name, limit in limits if limit is not None} | {
+            name for name, off in neutral.items() if not same_value(getattr(policy, name), off)
+        }
+        """Of those that may have a value for each element, with `bounds` as "low" and "high"."""
+        self.is_bounded = not self.options_on.isdisjoint(("low", "high"))
+        self.project, self.has_l1 = policy.project, "l1" in self.options_on
         self.is_constrained = self.is_bounded or self.has_l1 or policy.project is not None
-        self.has_x_scale = not same_value(policy.x_scale, 1.0)
+        self.has_x_scale = "x_scale" in self.options_on
         self.scales_by_start = isinstance(policy.x_scale, str)
         self.rule, self.reach = signature_of(kind.rule), reach_of(kind.rule, policy)
-        self.rule_name, self.fields = self.rule.name, self.rule.fields
+        self.rule_name = kind.__name__.lower() if kind.searches else self.rule.name
+        self.fields = self.rule.fields
         if wrapper:
             around = signature_of(type(wrapper).rule)
             extra = {wrapper_field(k, self.fields): field for k, field in around.fields.items()}
@@ -152,12 +162,13 @@ class Settings:
         self.is_constrained = any(group.is_constrained for group in self.groups)
         self.has_x_scale = any(group.has_x_scale for group in self.groups)
         self.has_schedules = any(group.schedules for group in self.groups)
+        self.has_arrays = self.has_schedules or any(group.arrays for group in self.groups)
         self._patterns = Patterns(patterns) if patterns else None
         self._views = _live_views(given)
         self._contents = [*chain(*self._views)]
         self._revisions = {w: w.revision() for group in self.groups for w in group.watchers}
         self.may_go_stale = bool(self._views or self._revisions)
-        self._rate = fields_of(policy.__class__)["lr"].range
+        self._fields = fields_of(policy.__class__)
 
     def is_stale(self) -> bool:
         now = [*chain(*self._views)]
@@ -178,7 +189,7 @@ class Settings:
                 except (TypeError, ValueError) as error:
                     raise type(error)(f"after {steps_taken} steps, {error}") from None
             if lr is not None and group.inherits_rate:
-                numbers[0] = self._rate.read("lr", lr)
+                numbers[0] = self._fields["lr"].range.read("lr", lr)
         return results
 
     def decay_of(self, path: str, numbers: list[Numbers]) -> float | str | None:

@@ -22,7 +22,7 @@ def migrated(saved: Mapping[str, Any], accumulate: int) -> Mapping[str, Any]:
         }
     run = {key: run[key] for key in run.keys() - {"batches"}}
     run.setdefault("may_overflow", False)
-    run["projected"] = False
+    run |= {"projected": False, "solver": None}
     # With no unit, the gradients that it holds will weigh as much as the next one.
     run |= {"held": [held, 0.0, float(held)], "lr_factor": 1.0, "lr_floor": 0.0, "extra": extra}
     run["leaves"] = {k: leaf | {"rested": 0, "decay": None} for k, leaf in run["leaves"].items()}

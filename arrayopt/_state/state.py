@@ -72,6 +72,8 @@ class State:
         self.was_projected = False
         """Both are of the leaves' averages, until a step's report tells them again."""
         self.extra: dict[str, Any] = {}
+        self.solver: Any = None
+        """The state of L-BFGS or FISTA, which spans the model. It is plain data once loaded."""
         self.plan: object = None
         """What the last step has worked out, for the next one to use again."""
 
@@ -205,7 +207,7 @@ class State:
         values = {_key_as_text(key): plain(each) for key, each in self.values.items()}
         run |= {"may_overflow": self.may_overflow, "extra": _copied(self.extra, copy)}
         run |= {"lr_factor": self.lr_factor, "lr_floor": self.lr_floor}
-        run |= {"projected": self._projects()}
+        run |= {"projected": self._projects(), "solver": _copied(plain(self.solver), copy)}
         return arrays | {RUN_KEY: run | {"leaves": leaves, "scalars": values}}
 
     def __setstate__(
@@ -218,6 +220,7 @@ class State:
         self.may_overflow, self.report = bool(run["may_overflow"]), dict(run["stats"])
         self.lr_factor, self.lr_floor = run["lr_factor"], run["lr_floor"]
         self.extra, self.was_projected = dict(_copied(run["extra"], copy)), bool(run["projected"])
+        self.solver = _copied(run["solver"], copy)
         self.values = {_key_from_text(key): plain(each) for key, each in run["scalars"].items()}
         for path, entry in run["leaves"].items():
             moves = entry["since"] is not None

@@ -9,6 +9,7 @@ from .._policy.settings import Group, Settings
 from .._policy.signature import OPTION_FIELDS
 from .._state.cohorts import Cohort, typed_values
 from .._state.state import Record, State
+from ..projections import is_spoilt_by
 from .checks import CheckedCall
 
 
@@ -26,6 +27,7 @@ def lay_out(settings: Settings, call: CheckedCall, state: State) -> tuple[State,
     for number, own in enumerate(members.values()):
         group, leaves = settings.groups[call.groups[own[0]]], tuple([call.leaves[i] for i in own])
         _refuse_real_options(leaves[0], group)
+        _refuse_bounds_beside_projection(leaves[0], group)
         new.stores.append(_store(call.backend, state, leaves, group, earlier.get(leaves)))
         for slot, (i, leaf) in enumerate(zip(own, leaves, strict=True)):
             new.records[leaf.path] = Record(
@@ -33,6 +35,15 @@ def lay_out(settings: Settings, call: CheckedCall, state: State) -> tuple[State,
             )
     _carry_counts(settings, call, state, new)
     return new, list(members.values())
+
+
+def _refuse_bounds_beside_projection(leaf: Leaf, group: Group) -> None:
+    if group.is_bounded and not group.static.frozen and is_spoilt_by(group.project, group.bounds):
+        raise ValueError(
+            f"{leaf_name(leaf.path)} has both bounds and {group.project!r}, and one after the "
+            "other does not give the nearest point of both sets; drop the bounds, or write one "
+            "function for project"
+        )
 
 
 def _refuse_real_options(leaf: Leaf, group: Group) -> None:

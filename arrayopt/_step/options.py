@@ -32,6 +32,7 @@ from .._tracing.passes import Stream
 from .._tracing.standins import Element
 from .._tracing.trace import Trace
 from .checks import G, X
+from .constraints import Constraints, is_blocked
 from .refusals import BadGradient, SquareOverflows
 
 
@@ -47,7 +48,7 @@ class Recipe(NamedTuple):
     columns: tuple[Stream, ...] = ()
 
 
-class Options:
+class Options(Constraints):
     """`policy` and `wrapper` have the fields of the leaves' group, mostly as stand-ins."""
 
     def __init__(self, trace: Trace, recipe: Recipe) -> None:
@@ -188,9 +189,6 @@ class Options:
         change = change if self.x_scale is None else self.x_scale * change
         return change if self.lr_scale is None else self.lr_scale * change
 
-    def bounded(self, x: Traced) -> Traced:
-        return self.within(x, *self.bounds)
-
     @cached_property
     def bounds(self) -> tuple[Traced | None, Traced | None]:
         """Rounded inwards to the dtype of x, so that no later rounding can cross them."""
@@ -222,9 +220,8 @@ class Options:
         """Of a gradient, what neither a zero `lr_scale` nor a bound keeps x from following."""
         if self.lr_scale is not None:
             g = self.xp.where(self.spread(1) * self.lr_scale == 0, 0.0, g)
-        low, high = self.bounds
-        g = g if low is None else self.xp.where((x <= low) & (g > 0), 0.0, g)
-        return g if high is None else self.xp.where((x >= high) & (g < 0), 0.0, g)
+        blocked = is_blocked(x, g, self.bounds)
+        return g if blocked is None else self.xp.where(blocked, 0.0, g)
 
     def projected(self, x: Traced) -> Traced:
         if self.policy.project is None:
@@ -281,11 +278,6 @@ class Options:
     def flushed(self, value: Traced) -> Traced:
         """A decaying subnormal number never reaches zero, and slows some processors for good."""
         return self.xp.where(abs(value) < self.limits.smallest_normal, 0.0, value)
-
-    def within(self, value: Traced, low: Traced | None, high: Traced | None) -> Traced:
-        """Limits are never NaN, so this needs fewer instructions than `maximum` does."""
-        value = value if low is None else self.xp.where(value < low, low, value)
-        return value if high is None else self.xp.where(value > high, high, value)
 
     def spread(self, number: Traced) -> Traced:
         return self.xp.full_like(self.stored_x, number)

@@ -11,20 +11,15 @@ TRIAL_LENGTH_AT_ZERO = 1e-6
 
 
 def penalised(options: Options, x: Traced, g: Traced, decaying: Traced | None) -> Traced:
-    """At x = 0, L1 has a range of slopes, and the sum that is least counts: the pseudo-gradient."""
-    where = options.xp.where
     if decaying is not None:
         g = g + options.policy.weight_decay * decaying
-    if (l1 := options.l1) is None:
-        return g
-    return g + where(x > 0, l1, where(x < 0, -l1, -options.within(g, -l1, l1)))
+    return options.with_l1_slope(x, g)
 
 
 def stopped_at_zero(options: Options, x: Traced, slope: Traced, new: Traced) -> Traced:
-    """Under L1, a step may not cross zero, nor leave it except downhill."""
     if (l1 := options.l1) is None:
         return new
-    side = options.xp.where(x == 0, -slope, x)
+    side = options.side(x, slope)
     stays = ((side > 0) & (new > 0)) | ((side < 0) & (new < 0)) | (new != new)
     is_everywhere = "l1" not in options.trace.columns and not options.trace.varies(l1)
     return options.xp.where(stays if is_everywhere else stays | (options.spread(l1) == 0), new, 0.0)

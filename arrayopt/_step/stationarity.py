@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 
 from .._arrays.dtypes import precision
 from .._arrays.types import Array, Traced, Tree
@@ -41,9 +42,21 @@ def store_feasible_point(options: Options) -> None:
     options.trace.store(OUT, options.xp.where(abs(new) < math.inf, new, bounded))
 
 
-def store_x_scale(options: Options) -> None:
-    scale = options.spread(1) if options.x_scale is None else options.x_scale
-    options.trace.store(OUT, scale, precision(options.dtype))
+def _storing(read: Callable[[Options], Traced | None], neutral: float) -> Function:
+    def store_option(options: Options) -> None:
+        value = neutral if (value := read(options)) is None else value
+        options.trace.store(OUT, options.spread(1) * value, precision(options.dtype))
+
+    return store_option
+
+
+STORE_OPTION = {
+    "low": _storing(lambda options: options.bounds[0], -math.inf),
+    "high": _storing(lambda options: options.bounds[1], math.inf),
+    "l1": _storing(lambda options: options.l1, 0.0),
+    "weight_decay": _storing(lambda options: options.policy.weight_decay, 0.0),
+    "x_scale": _storing(lambda options: options.x_scale, 1.0),
+}
 
 
 class Stationarity:
@@ -60,8 +73,9 @@ class Stationarity:
     def gradient(self, policy: Policy, run: State, params: Tree, grads: Tree) -> Tree:
         return self._tree(store_projected_gradient, policy, run, params, grads)
 
-    def x_scale(self, policy: Policy, run: State, params: Tree) -> Tree:
-        return self._tree(store_x_scale, policy, run, params, params)
+    def option(self, name: str, policy: Policy, run: State, params: Tree) -> Tree:
+        """Its value for each element, after groups, broadcasting and rounding."""
+        return self._tree(STORE_OPTION[name], policy, run, params, params)
 
     def feasible(self, policy: Policy, run: State, params: Tree) -> Tree:
         if not settings_of(policy).is_constrained:

@@ -98,7 +98,7 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
 
 def init(policy: Policy, params: Tree) -> State:
     """Check `params`, and return the state of a run that has taken no step."""
-    check_policy_argument(policy)
+    check_policy_argument(policy, "init")
     settings_of(policy).assign(Model(params).paths)
     return State()
 
@@ -114,7 +114,7 @@ def update(
     >>> x, state.t
     ({'w': array([0.5, 0.5]), 'b': -1.0}, 1)
     """
-    check_policy_argument(policy)
+    check_policy_argument(policy, "update")
     if type(state) is not State:
         raise TypeError(f"state must come from arrayopt.init or update, not be a {type(state)}")
     state, plan = state.successor(), state.plan

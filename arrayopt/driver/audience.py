@@ -9,10 +9,9 @@ import numpy as np
 from .._arrays.dtypes import dtype_name
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.types import Tree
+from .._ending import Ending, Status
 from .callbacks import EarlyStopping, Monitor, ProgressBar, TimeLimit
-from .endings import Ending
 from .objective import Point
-from .result import Status
 from .run import Run, show
 
 Callback = Callable[[Run], Any]

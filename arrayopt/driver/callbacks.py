@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+from .._arrays.losses import as_loss
 from .._arrays.types import Tree
-from .._policy.policy import ascends
+from .._policy.policy import ascends, check_policy_argument
 from .._policy.ranges import NOT_NEGATIVE, Choice, Integers, Interval
-from .objective import as_loss
 from .run import Run
 
 Validation = Callable[[Tree], float] | None
@@ -146,6 +146,10 @@ class ReduceOnPlateau(Monitor):
         super().__init__(validation, patience, tol, every, mode)
         self.factor = Interval(0, 1, "()").read("factor", factor)
         self.min_lr = NOT_NEGATIVE.read("min_lr", min_lr)
+
+    def start(self, run: Run) -> None:
+        check_policy_argument(run.optimizer.policy, "ReduceOnPlateau")
+        super().start(run)
 
     def __call__(self, run: Run) -> None:
         self.watch(run)

@@ -11,6 +11,7 @@ from .._checkpoint import archive, save
 from .._checkpoint.values import Encoder
 from .._policy.fields import same_value
 from .._policy.ranges import NOT_NEGATIVE, Choice, Integers
+from .._step.team import Team
 from .audience import name_of
 from .extras import Extras
 from .history import VAST
@@ -18,7 +19,6 @@ from .loop import Loop, Outcome
 from .points import is_finite
 from .policy_edits import edits_to
 from .resuming import complete_progress
-from .team import Team
 
 KEY = "checkpoint"
 """The entry of `optimizer.extra` that only a file has."""
@@ -132,7 +132,8 @@ class FileKeeper:
 
     def before_batch(self) -> None:
         record, self._position = self._record, self._loop.progress.position
-        record["evaluations"], record["changed"] = self._loop.objective.count, {}
+        repeated = bool(self._loop.point.batch)  # a search has evaluated the point that it reached
+        record["evaluations"], record["changed"] = self._loop.objective.count - repeated, {}
         record["extra"] = self._extras.snapshot() if self._extras else {}
 
     def before_callbacks(self) -> None:

@@ -16,7 +16,7 @@ from .._arrays.dtypes import EPSILONS, part_dtype, state_dtype
 from .._arrays.leaves import Model
 from .._arrays.libraries import to_numpy
 from .._arrays.types import Tree
-from .team import Team
+from .._step.team import Team
 
 Vector = np.ndarray[Any, np.dtype[np.float64]]
 GradientAt = Callable[[Tree], Tree]

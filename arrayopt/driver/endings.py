@@ -1,27 +1,8 @@
 """Why the loop ended, before anything is said of how well."""
 
-from typing import NamedTuple
-
-from .result import Status
+from .._ending import Ending, Status
 
 ADVICE = "Try a lower lr or clip_norm, and test the gradient with check_gradient."
-
-
-class Ending(NamedTuple):
-    status: Status
-    event: str
-    """What happened, as a sentence with no full stop."""
-    advice: str = ""
-    has_converged: bool = False
-    is_plateau: bool = False
-
-    @property
-    def message(self) -> str:
-        return f"{self.event}. {self.advice}".rstrip()
-
-
-def converged(how: str) -> Ending:
-    return Ending(Status.DONE, f"Converged: {how}", has_converged=True)
 
 
 def finished(steps: int, is_cut_from_endless: bool) -> Ending:

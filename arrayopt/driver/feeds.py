@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from .._step.team import Team
 from .batches import Minibatches
-from .team import Team
 
 Signature = dict[str, Any]
 

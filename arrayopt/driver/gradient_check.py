@@ -13,8 +13,9 @@ from .._arrays.compaction import checked_dense
 from .._arrays.dtypes import EPSILONS, PARTS, dtype_name, part_dtype
 from .._arrays.errors import leaf_name
 from .._arrays.libraries import library_of, to_numpy
+from .._arrays.losses import as_loss
 from .._arrays.types import Tree
-from .objective import UserFunction, as_loss
+from .objective import UserFunction
 from .points import copy_of, starting_point
 
 DIRECTIONS = 4

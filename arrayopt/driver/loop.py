@@ -4,16 +4,15 @@ import math
 from typing import Literal, Protocol
 
 from .._arrays.types import Tree
+from .._ending import Ending, Status, converged
 from .._policy.policy import ascends
 from .._policy.settings import settings_of
 from . import endings
 from .audience import Audience
-from .endings import Ending
 from .feeds import Feed
 from .history import History
 from .points import copy_of, is_finite, largest_entry
 from .progress import Progress
-from .result import Status
 from .run import Run
 from .signals import Signals
 from .solver import Solver, averages
@@ -82,7 +81,8 @@ class Loop:
             left = self.feed.length - progress.position + self.optimizer.held
             total = min(total, run.step - -left // settings_of(self.optimizer.policy).accumulate)
         run.total = int(total) if total < math.inf else None
-        if not self.feed.has_batches and self.solver.gtol is None and progress.start is None:
+        is_measured = not (self.feed.has_batches or self.optimizer.policy.searches)
+        if is_measured and self.solver.gtol is None and progress.start is None:
             progress.start = self.stepper.finite[1]
         # Another rank may have callbacks, even if this one has none.
         self._has_listeners = bool(self.audience.callbacks or self.keeper or self.team.is_parallel)
@@ -141,7 +141,7 @@ class Loop:
         # One batch may have no slope by chance, so it cannot end a run before its first step.
         is_tested = self.stops_when_converged and (step or not self.feed.has_batches)
         if is_tested and (how := self.solver.terminate(step)):
-            return endings.converged(how)
+            return converged(how)
         if keeper:
             keeper.between_steps()
         return None
@@ -197,6 +197,8 @@ class Loop:
 
     def blow_up(self, factor: float = 4) -> str | None:
         """How the run has become far worse than it began, if it has."""
+        if self.optimizer.policy.searches:  # its steps descend, and a loss rises only for a penalty
+            return None
         sign, point = -1 if ascends(self.optimizer.policy) else 1, self.point
         trend = self.history.trend(self.progress.trend)
         loss = point.loss if point.batch else None

@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._arrays.types import Tree
+from .._ending import Status
 from .._optimizer import Optimizer
 from .._policy.policy import Policy
 from .._policy.ranges import NOT_NEGATIVE, Integers
+from .._step.team import Team
 from ..rules import Adam
+from ..solvers._lbfgs import LBFGS
 from .audience import Audience, Callback
 from .callbacks import Monitor, ProgressBar
 from .checkpoint import KEY, Checkpoint
@@ -16,11 +19,10 @@ from .feeds import feed_of
 from .objective import Objective, UserFunction
 from .points import is_finite, starting_point
 from .restart import Restart
-from .result import Result, Status
+from .result import Result
 from .resuming import kept_on_error, resumed_loop
+from .searching import solver_for
 from .signals import Signals
-from .solver import GradientSolver
-from .team import Team
 from .verdict import result_of
 
 DEFAULT_MAXITER = 10_000
@@ -41,19 +43,20 @@ def minimize(
     progress: bool = False,
     optimizer: Optimizer | None = None,
 ) -> Result:
-    """Step a copy of `x0` with `policy`, or Adam, until it converges or the batches end.
+    """Step a copy of `x0` with `policy` until it converges or the batches end.
 
+    The default policy is `LBFGS()`, or `Adam()` if there are batches or there is no loss.
     `jac` is a function for the gradient, or True if `fun` returns `(loss, grads)`. Both are called
     as `fun(x, *batch, *args)`. `maxiter` is a number of steps to take, and `maxfev` the most
     evaluations. `gtol` stops the run once no entry of the projected gradient is larger. To resume,
     pass `result.x` and `optimizer=result.optimizer`.
 
-    >>> result = ao.minimize(lambda x: (x @ x, 2 * x), [3, 4], ao.YellowFin(), jac=True)
+    >>> result = ao.minimize(lambda x: (x @ x, 2 * x), [3, 4], jac=True)
     >>> result.success, result.fun < 1e-15
     (True, True)
     """
-    optimizer = _optimizer(policy, optimizer)
-    team = Team(optimizer)
+    optimizer = _optimizer(policy, optimizer, fun is not None, batches is not None)
+    team = Team(optimizer.comm, optimizer.parallel)
     with team.failing_together():
         steps = _count("maxiter", maxiter, 0 if batches is None else 1)
         evaluations = _count("maxfev", maxfev, 1)
@@ -66,27 +69,34 @@ def minimize(
         objective = Objective(UserFunction(fun, jac, args, x).loss_and_grads, team, evaluations)
         _refuse_disagreement(team, (maxiter, maxfev, gtol, batches is None), chosen, checkpoints)
 
-        solver, feed = GradientSolver(optimizer, objective, gtol), feed_of(batches, team)
+        solver, feed = solver_for(optimizer, objective, gtol), feed_of(batches, team)
         audience = Audience([ProgressBar()] * bool(progress) + chosen)
         with Signals(takes_sigterm=bool(checkpoints)) as signals, kept_on_error(optimizer):
             restart = Restart(checkpoints, solver, feed, x) if checkpoints else None
             loop = restart.loop(audience) if restart else resumed_loop(solver, feed, audience, x)
             optimizer.extra.pop(KEY, None)
             loop.last_step = loop.history.origin + steps
-            loop.stops_when_converged = gtol is not None or (batches is None and maxiter is None)
+            is_open_ended = batches is None and maxiter is None and not optimizer.policy.searches
+            loop.stops_when_converged = gtol is not None or is_open_ended
             ending = loop.until_the_end(signals)
             if restart and ending.status not in (Status.INTERRUPTED, Status.DIVERGED):
                 restart.refuse_a_finished_run_from_another_x0(loop)
             return result_of(loop, ending, signals)
 
 
-def _optimizer(policy: Policy | None, optimizer: Optimizer | None) -> Optimizer:
+def _optimizer(
+    policy: Policy | None, optimizer: Optimizer | None, has_loss: bool, has_batches: bool
+) -> Optimizer:
     if optimizer is None:
-        return Optimizer(Adam() if policy is None else policy)
+        default = LBFGS if has_loss and not has_batches else Adam
+        optimizer, policy = Optimizer(default() if policy is None else policy), None
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer= resumes an Optimizer; pass {optimizer!r} as the policy")
     if policy is not None and policy != optimizer.policy:
         raise ValueError("the optimizer has a policy of its own; pass only one of the two")
+    if optimizer.policy.searches and (has_batches or not has_loss):
+        lack = "cannot take batches" if has_batches else "needs the loss, so fun cannot be None"
+        raise ValueError(f"{type(optimizer.policy).__name__} {lack}; use a rule such as YellowFin")
     return optimizer
 
 

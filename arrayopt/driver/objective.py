@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 import optree
 
-from .._arrays.dtypes import dtype_name
 from .._arrays.libraries import library_of
+from .._arrays.losses import OUTSIDE_THE_DOMAIN, as_loss, given_gradient, loss_and_grads
 from .._arrays.types import Tree
+from .._step.team import Team
 from .feeds import NO_BATCH, Batch
 from .points import copier, copy_of, dense_gradients, is_finite
-from .team import Team
-
-_FLOAT64, _REAL = np.float64, (float, np.floating, numbers.Real)  # the quickest tests come first
 
 Errors = tuple[type[Exception], ...]
 
@@ -40,17 +38,13 @@ class UserFunction:
     def loss_and_grads(self, x: Tree, batch: tuple[Any, ...]) -> tuple[Any, Tree]:
         """The loss is a float or, with no `fun`, None."""
         fun, copy, arguments = self._fun, self._copy, batch + self._args
+        loss: float | None
         if self._jac is True:
             pair = fun(copy(x), *arguments) if arguments else fun(copy(x))
-            if not (type(pair) is tuple or isinstance(pair, tuple | list)) or len(pair) != 2:
-                raise TypeError(f"with jac=True, fun must return (loss, grads), not {pair!r:.60}")
-            loss, grads = pair
-            loss = float(loss) if type(loss) is _FLOAT64 else as_loss(loss)
+            loss, grads = loss_and_grads(pair, "with jac=True, fun")
         else:
             loss = None if fun is None else as_loss(fun(copy(x), *arguments))
-            grads = self._jac(copy(x), *arguments)
-        if grads is None:
-            raise TypeError("the gradient is None; is a return missing?")
+            grads = given_gradient(self._jac(copy(x), *arguments))
         return loss, _shaped(grads, x.shape) if self._is_one_number else grads
 
     def loss(self, x: Tree) -> Any:
@@ -67,15 +61,6 @@ def _shaped(gradient: Any, shape: tuple[int, ...]) -> Any:
     if library and gradient.shape != shape and math.prod(gradient.shape) == 1:
         return library.xp.reshape(gradient, shape)
     return gradient
-
-
-def as_loss(value: Any) -> float:
-    if isinstance(value, _REAL):
-        return float(value)
-    library = library_of(value)
-    if library and not any(n != 1 for n in value.shape) and "complex" not in dtype_name(value):
-        return float(library.plain(value)[(0,) * value.ndim])
-    raise TypeError(f"the loss must be one real number, not {value!r:.60}")
 
 
 @dataclass(slots=True, eq=False)
@@ -129,7 +114,7 @@ class Objective:
 
     def probe(self, x: Tree) -> Point:
         """At a place of our own choosing, which may be outside the function's domain."""
-        self.evaluate(point := Point(x), NO_BATCH, (ArithmeticError, ValueError))
+        self.evaluate(point := Point(x), NO_BATCH, OUTSIDE_THE_DOMAIN)
         return point
 
     def has_finite_gradient(self, point: Point) -> bool:

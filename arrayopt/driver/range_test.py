@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays.types import Tree
 from .._policy.fields import own_copy
-from .._policy.policy import Policy, Wrapper, ascends
+from .._policy.policy import Policy, Wrapper, ascends, check_policy_argument
 from .._policy.ranges import Integers, Interval
 from ..rules import Adam
 from ..schedules import Exponential
@@ -64,7 +64,7 @@ def find_lr(
     rising = Exponential(low, high / low, Integers(2 * SMOOTHING_STEPS).read("steps", steps) - 1)
     if fun is None:
         raise TypeError("find_lr needs the loss, so fun cannot be None")
-    tested = own_copy(policy or Adam())
+    check_policy_argument(tested := own_copy(policy or Adam()), "find_lr")
     tested.set_params(**{"policy__lr" if isinstance(tested, Wrapper) else "lr": rising})
     sign, losses = -1 if ascends(tested) else 1, []
 

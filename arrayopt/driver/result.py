@@ -1,6 +1,5 @@
 """What a run returns."""
 
-import enum
 import math
 import textwrap
 from dataclasses import dataclass
@@ -9,22 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._arrays.types import Tree
+from .._ending import Status
 from .._optimizer import Optimizer
-
-
-class Status(enum.IntEnum):
-    """Why a run ended."""
-
-    DONE = 0
-    """It converged, or finished its batches."""
-    NOT_CONVERGED = 1
-    """Its steps or its evaluations ran out first."""
-    STOPPED = 2
-    """By a callback."""
-    DIVERGED = 3
-    """It blew up, or met values that are not finite."""
-    INTERRUPTED = 4
-    """By Ctrl-C or SIGTERM."""
 
 
 @dataclass(repr=False, eq=False)

@@ -5,17 +5,16 @@ import math
 from collections.abc import Iterator
 
 from .._arrays.types import Tree
+from .._ending import Ending, Status
 from .._optimizer import Optimizer
 from .._policy.settings import settings_of
 from .audience import Audience, name_of
-from .endings import Ending
 from .feeds import Feed, Signature
 from .history import History, Trend
 from .loop import Loop
 from .objective import Point
 from .points import checksum, copy_of, dense_gradients, largest_entry, restored, shapes_of
 from .progress import Progress
-from .result import Status
 from .solver import Solver
 
 

@@ -5,12 +5,12 @@ from collections import Counter
 from typing import Any
 
 from .._arrays.types import Tree
+from .._ending import Status
 from .feeds import Feed
 from .history import History
 from .objective import Point
 from .points import copy_of, restored
 from .progress import Progress
-from .result import Status
 from .solver import Solver
 
 

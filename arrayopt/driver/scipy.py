@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._ending import Status
 from .._policy.fields import own_copy
 from .._policy.policy import Policy, check_policy_argument, unwrapped
 from .minimize import minimize
-from .result import Status
 from .run import Run
 
 OPTIONS = ("maxiter", "maxfev", "gtol", "tol", "disp", "progress")

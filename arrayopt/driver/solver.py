@@ -5,6 +5,7 @@ from typing import Protocol
 
 from .._arrays.leaves import is_writable
 from .._arrays.types import Tree
+from .._ending import Ending
 from .._optimizer import Optimizer
 from .._policy.policy import ascends
 from .._policy.settings import settings_of
@@ -28,8 +29,8 @@ class Solver(Protocol):
     def init(self, x: Tree, is_new: bool, progress: Progress, history: History) -> None:
         """Set `point`. An x that is not from an earlier step may be outside the constraints."""
 
-    def step(self) -> None:
-        """Go on from an evaluated point. This may be a part of a step, or be skipped."""
+    def step(self) -> Ending | None:
+        """Go on from an evaluated point, or say why not. It may be a part of a step, or skipped."""
 
     def flush(self) -> None:
         """Complete a step of which there are only parts."""

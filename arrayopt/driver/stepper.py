@@ -4,9 +4,9 @@ import math
 
 from .._arrays.errors import NonFiniteError
 from .._arrays.types import Tree
+from .._ending import Ending
 from .._policy.settings import settings_of
 from . import endings
-from .endings import Ending
 from .feeds import Batch, Feed
 from .history import History
 from .points import copy_of, is_finite
@@ -50,9 +50,12 @@ class Stepper:
         progress = self._progress
         if not progress.has_had_gradient:
             progress.has_had_gradient = self._solver.objective.has_gradient(self._point)
-        signals.shielded = True
+        signals.shielded = not self._optimizer.policy.searches  # which may take many evaluations
         try:
-            self._solver.step() if batch else self._solver.flush()
+            if not batch:
+                self._solver.flush()
+            elif ending := self._solver.step():
+                return ending
         except NonFiniteError as error:
             cause = str(error).replace(" Nothing was changed.", "").removesuffix(".")
             return endings.diverged(self._run.step, cause)

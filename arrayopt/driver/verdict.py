@@ -3,14 +3,14 @@
 import math
 
 from .._arrays.types import Tree
+from .._ending import Ending, Status, converged
 from .._policy.policy import unwrapped
 from . import endings
 from .audience import name_of
-from .endings import Ending
 from .feeds import NO_BATCH
 from .loop import Loop
 from .objective import Point
-from .result import Result, Status
+from .result import Result
 from .resuming import leave
 from .signals import Signals
 
@@ -23,7 +23,7 @@ def result_of(loop: Loop, ending: Ending, signals: Signals) -> Result:
             # After a second Ctrl-C the user does not want to wait for the loss.
             if not team.any(signals.insists):
                 point = _evaluated(loop, point.x)
-            if ending.status not in (Status.DIVERGED, Status.INTERRUPTED):
+            if ending.status in (Status.DONE, Status.NOT_CONVERGED, Status.STOPPED):
                 ending, success = _judged(loop, ending, point)
     except KeyboardInterrupt:
         ending = endings.interrupted(run.step, "Ctrl-C")
@@ -87,7 +87,7 @@ def _judged(loop: Loop, ending: Ending, point: Point) -> tuple[Ending, bool]:
     if (has_gtol or not loop.feed.has_batches) and (how := _convergence(loop, point)):
         if ending.status is Status.STOPPED:
             return ending._replace(advice=f"It has converged: {how}."), True
-        return endings.converged(how), True
+        return converged(how), True
     if how := loop.blow_up():
         return endings.diverged(loop.run.step, how), False
     if has_gtol or not loop.feed.has_batches:
@@ -102,8 +102,12 @@ def _unconverged(loop: Loop, ending: Ending) -> Ending:
     has_gtol, policy = loop.solver.gtol is not None, unwrapped(loop.optimizer.policy)[0]
     unmet = "has not met gtol" if has_gtol else "has not converged"
     if ending.status is Status.STOPPED:
-        advice = "Try more patience or another lr." if ending.is_plateau else ending.advice
+        advice = f"Try more patience{' or another lr' * (not policy.searches)}."
+        advice = advice if ending.is_plateau else ending.advice
         return ending._replace(advice=f"It {unmet}. {advice or 'Resume it to go on.'}")
+    if policy.searches:
+        advice = f"{ending.advice}, or give x_scale if the parameters differ in size."
+        return Ending(Status.NOT_CONVERGED, f"{ending.event}, and {unmet}", advice)
     advice = f"{ending.advice or 'Give it more batches'}, or try another lr or policy."
     if policy.decoupled_weight_decay and policy.weight_decay:
         advice += " Decoupled weight decay may be holding x away from the minimum."

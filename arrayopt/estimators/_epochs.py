@@ -50,15 +50,15 @@ class EpochMonitor(EarlyStopping):
 
     def start(self, run: Run) -> None:
         super().start(run)
-        self._model.n_iter_ = 0
+        self._model.n_iter_, self._first_epoch = 0, 0 if run.has_batches else run.epoch
         if self.validation and self.to_beat:
             self._model.best_validation_score_ = score = self.validation(self.to_beat)
             self.memory.update(best=-score, x=self.to_beat)
 
     def value(self, run: Run, mean_loss: float) -> float:
-        model = self._model
-        model.t_ += (run.epoch - model.n_iter_) * self._samples
-        model.n_iter_, model.loss_ = run.epoch, mean_loss
+        model, epoch = self._model, run.epoch - self._first_epoch
+        model.t_ += (epoch - model.n_iter_) * self._samples
+        model.n_iter_, model.loss_ = epoch, mean_loss
         model.loss_curve_.append(mean_loss)
         if model.verbose:
             print(f"Iteration {model.n_iter_}, loss = {mean_loss:.8f}")

@@ -1,6 +1,7 @@
 """How the classifier and the regressor are trained."""
 
 import functools
+import math
 import warnings
 from typing import Any, Self
 
@@ -13,20 +14,21 @@ from sklearn.utils.validation import _check_sample_weight, validate_data
 from .._arrays.dtypes import dtype_name
 from .._arrays.libraries import NUMPY, Library, library_of
 from .._arrays.types import Array, Tree
+from .._ending import Ending, Status
 from .._optimizer import Optimizer
 from .._policy.fields import own_copy
 from .._policy.policy import Policy, check_policy_argument, unwrapped
+from .._step.team import Team
 from ..driver.audience import Audience
 from ..driver.batches import minibatches, row_taker
-from ..driver.endings import Ending
+from ..driver.feeds import Feed
 from ..driver.loop import Loop
 from ..driver.objective import Objective
 from ..driver.points import copy_of
-from ..driver.result import Status
 from ..driver.resuming import kept_on_error, leave, resumed_loop
+from ..driver.searching import solver_for
 from ..driver.signals import Signals
 from ..driver.solver import GradientSolver
-from ..driver.team import Team
 from ..rules import Adam
 from ._base import BaseMLP, on_host
 from ._epochs import EpochFeed, EpochMonitor
@@ -54,7 +56,9 @@ class TrainedMLP(BaseMLP):
         loop, ending = self._train(X, y, sample_weight, is_fresh, False, None)
         if how := loop.blow_up():
             warnings.warn(f"The fit blew up: {how}. {ADVICE}", ConvergenceWarning, stacklevel=2)
-        elif not ending.is_plateau:
+        elif ending.status in (Status.STALLED, Status.WRONG_GRADIENT):
+            pass  # at a kink of relu, which is where such a network's minima are
+        elif not (ending.is_plateau or ending.has_converged):
             message = f"max_iter={self.max_iter} epochs ended before the training converged"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
@@ -70,7 +74,10 @@ class TrainedMLP(BaseMLP):
     ) -> tuple[Loop, Ending]:
         hidden = self._check_parameters()
         policy = Adam() if self.optimizer is None else self.optimizer
-        check_policy_argument(policy)
+        check_policy_argument(policy, "partial_fit" if is_partial else "")
+        if policy.searches and self.batch_size != "auto":
+            name = type(policy).__name__
+            raise ValueError(f'{name} takes the full batch, so batch_size must be "auto"')
         X, y = validate_data(
             self, X, on_host(y), accept_sparse="csr", multi_output=True, reset=is_fresh,
             dtype=self._dtypes(X, is_fresh),
@@ -131,8 +138,11 @@ class TrainedMLP(BaseMLP):
 
         unit, alpha = self._unit_of_weight(weights, X.shape[0], is_partial), float(self.alpha)
         weights = None if weights is None else self._beside(library, X, weights[:, None])
+        targets = self._beside(library, X, targets)
+        if self.optimizer_.policy.searches:
+            return self._full_batch_loop(library, layers, (X, targets, weights), unit, monitor)
         new_epoch = functools.partial(
-            minibatches, X, self._beside(library, X, targets), weights, epochs=1,
+            minibatches, X, targets, weights, epochs=1,
             batch_size=200 if self.batch_size == "auto" else int(self.batch_size),
             shuffle=self.shuffle, rng=self._shuffler,
         )  # fmt: skip
@@ -150,10 +160,27 @@ class TrainedMLP(BaseMLP):
                 fused_decay[...], decay = decay, 0.0
             return network.loss_and_grads(X, targets, weights, total, share * alpha, decay)
 
-        objective = Objective(loss_and_grads, Team(self.optimizer_))
+        objective = Objective(loss_and_grads, Team())
         solver = GradientSolver(self.optimizer_, objective, None)
         loop = resumed_loop(solver, feed, Audience([monitor]), copy_of(layers))
         loop.evaluates_last_step = False
+        return loop
+
+    def _full_batch_loop(
+        self, library: Library, layers: Tree, data: Any, unit: float, monitor: EpochMonitor
+    ) -> Loop:
+        """An iteration counts as an epoch, and `tol` is for the gradient, as in scikit-learn."""
+        X, targets, weights = data
+        alpha, total = float(self.alpha), unit * targets.shape[0]
+
+        def loss_and_grads(layers: Tree, _: Any) -> tuple[float, Tree]:
+            network = self._network(library, layers)
+            return network.loss_and_grads(X, targets, weights, total, alpha, alpha / total)
+
+        monitor.patience = monitor.patience if self.early_stopping else math.inf
+        solver = solver_for(self.optimizer_, Objective(loss_and_grads, Team()), float(self.tol))
+        loop = resumed_loop(solver, Feed(), Audience([monitor]), copy_of(layers))
+        loop.last_step, loop.stops_when_converged = self.optimizer_.t + int(self.max_iter), True
         return loop
 
     def _unit_of_weight(self, weights: Any, samples: int, is_partial: bool) -> float:
@@ -170,7 +197,9 @@ class TrainedMLP(BaseMLP):
         """A fit that diverges leaves the weights as they were, and a fresh optimizer."""
         with Signals(takes_sigterm=False) as signals:
             ending = loop.until_the_end(signals)
-        has_stepped = loop.progress.accepted >= 0 or ending.status is Status.INTERRUPTED
+        has_stepped = (
+            loop.progress.accepted >= 0 or ending.status is not Status.DONE or ending.has_converged
+        )
         if ending.status is Status.DIVERGED or not has_stepped:
             self.optimizer_.reset()  # its momentum and averages would ruin the next fit
             self.optimizer_.t = loop.history.origin

@@ -115,10 +115,13 @@ for _name, _function in {
     "mul": np.multiply,
     "truediv": np.divide,
     "matmul": np.matmul,
-    "lt": np.less,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
 }.items():
     setattr(ndarray, f"__{_name}__", _on_device(_function))
     setattr(ndarray, f"__r{_name}__", _on_device(lambda a, b, f=_function: f(b, a)))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"):
+    setattr(ndarray, f"__{_name}__", _on_device(getattr(operator, _name)))
 
 
 def __getattr__(name):
@@ -129,7 +132,11 @@ def __getattr__(name):
     return found if isinstance(found, type) else _on_device(found)
 
 
-def stack(arrays, axis):
+def concat(arrays):
+    return ndarray(np.concat(list(map(_operand, arrays))))
+
+
+def stack(arrays, axis=0):
     return ndarray(np.stack(list(map(_operand, arrays)), axis))
 
 

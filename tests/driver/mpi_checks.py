@@ -123,6 +123,36 @@ def check_restarts(kind, folder):
     assert_same(run(f"{kind}-failed"), unbroken)
 
 
+def check_solvers(solver):
+    options = {"bounds": (-1.5, None), "l1": 0.1, "weight_decay": 0.01}
+    alone = minimize(regression, np.zeros(3), solver(**options), args=(X[:48], y[:48]))
+    own = X[:48][RANK::SIZE], y[:48][RANK::SIZE]
+    result = together(regression, np.zeros(3), solver(**options), args=own)
+    assert result.success
+    assert_close((result.x, result.jac), (alone.x, alone.jac), 1e-6, 1e-7)
+
+    # The last rank owns nothing.
+    pieces = [*np.array_split(np.arange(3), SIZE - 1), np.arange(0)]
+
+    def sharded(piece):
+        loss, g = regression(np.concatenate(WORLD.allgather(piece)), X[:48], y[:48])
+        return loss, g[pieces[RANK]]
+
+    result = together(sharded, x := np.zeros(len(pieces[RANK])), solver(**options), "sharded")
+    opt = ao.Optimizer(solver(**options), comm=WORLD, parallel="sharded")
+    while not opt.ending:
+        opt.step(x, sharded)
+    assert (result.success, result.nit) == (True, opt.t)
+    assert_same(result.x, x)
+    assert_close(x, alone.x[pieces[RANK]], 1e-6)
+
+    def failing(w, X, y):
+        return regression(w, X, y) if not (IS_LAST and w.any()) else {}["key"]
+
+    with pytest.raises((KeyError, RuntimeError), match="key"):
+        together(failing, np.zeros(3), solver(), args=own)
+
+
 if __name__ == "__main__":
     check_unequal_shares_of_the_rows()
     for gtol in (None, 1e-9):
@@ -130,4 +160,6 @@ if __name__ == "__main__":
     for kind in ("data", "sharded"):
         check_that_one_rank_stops_all(kind)
         check_restarts(kind, Path(sys.argv[1]))
+    for solver in (ao.LBFGS, ao.FISTA):
+        check_solvers(solver)
     print("finished")

@@ -24,6 +24,8 @@ def to_rows(x, rows):
 
 
 def minimize(fun, x0, policy=None, **arguments):
+    """With Adam unless told otherwise, as it takes every step that it is allowed."""
+    policy = policy or (None if "optimizer" in arguments else ao.Adam())
     with np.errstate(all="ignore"):
         return ao.minimize(fun, x0, policy, jac=True, **arguments)
 

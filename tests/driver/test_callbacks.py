@@ -58,7 +58,7 @@ def test_reduce_on_plateau_lowers_every_rate():
 
 def test_time_limit(monkeypatch):
     monkeypatch.setattr("arrayopt.driver.callbacks.time.monotonic", itertools.count().__next__)
-    assert ao.minimize(bowl, [0], jac=True, callbacks=ao.TimeLimit(4)).nit == 4
+    assert ao.minimize(bowl, [0], ao.Adam(), jac=True, callbacks=ao.TimeLimit(4)).nit == 4
 
 
 def test_progress_shows_loss_rate_and_time_left(capsys):

@@ -67,7 +67,7 @@ def test_it_is_a_loop_over_the_optimizer_in_any_library(way):
 
     start = {"w": np.array([1.0, 2]), "b": 3.0}
     x0, run = way.arrays(start), way.start(ao.Adam(), start)
-    result = ao.minimize(fun, x0, jac=True, maxiter=5)
+    result = ao.minimize(fun, x0, ao.Adam(), jac=True, maxiter=5)
     for _ in range(5):
         run.step_live(fun(run.live)[1])
     assert_close(way.numpy(result.x), run.params)
@@ -82,7 +82,7 @@ def test_forms_of_the_function_and_the_start():
     result = ao.minimize(None, [0], policy, jac=lambda x, a: x - a, args=4, maxiter=1)
     assert (result.x, result.fun) == (1, None)
     assert ao.minimize(lambda x: x**2, [3], jac=lambda x: 2 * x, maxiter=0).fun == 9
-    assert ao.minimize(bowl, [100], jac=True).nit == 10_000
+    assert ao.minimize(bowl, [100], ao.Adam(), jac=True).nit == 10_000
     for x0, shape in (([1], ()), (np.ones((1, 1)), (1,)), (1, (1,))):
         scalar = ao.minimize(None, x0, policy, jac=lambda x, s=shape: np.ones(s), maxiter=4)
         assert (scalar.x, scalar.x.shape) == (0, np.shape(x0))

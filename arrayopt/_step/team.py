@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from .._optimizer import Optimizer
-
 T = TypeVar("T")
 
 
@@ -16,9 +14,8 @@ class Team:
     one more, which is the next that the others reach, and all of them then raise.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.comm, self.is_sharded = optimizer.comm, optimizer.parallel == "sharded"
-        self.is_parallel = optimizer.parallel is not None
+    def __init__(self, comm: Any = None, parallel: str | None = None) -> None:
+        self.comm, self.is_sharded, self.is_parallel = comm, parallel == "sharded", bool(parallel)
         self.rank: int = self.comm.rank if self.is_parallel else 0
         self.size: int = self.comm.size if self.is_parallel else 1
         self._shared: BaseException | None = None

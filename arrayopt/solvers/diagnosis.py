@@ -1,0 +1,149 @@
+"""Why a solver has come to rest, from a few evaluations around its iterate.
+
+They lie downhill, at lengths that are short but far above the rounding of x. At a smooth minimum
+the slope there is much larger than at x. A kink or noise makes the two alike, at any length. A
+wrong gradient misjudges the loss by the same ratio at every length.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from .._ending import Ending, Status, converged
+from .packing import Vector
+from .problem import Evaluate, Iterate, Problem
+from .watch import Watch
+
+PROBES, PROBE_RATIO = 4, 8
+CLEARLY = 1e-4
+"""A minimum that is within this share of a probe's length needs no second probe."""
+
+STATIONARY = converged("the projected gradient is zero")
+ROUGH = Ending(
+    Status.STALLED,
+    "Stalled at a kink, or on a noisy function: the gradient does not fall to zero",
+    "Give an absolute value to l1 or to FISTA's prox, or else use a gradient rule.",
+)
+AT_EDGE = Ending(
+    Status.STALLED,
+    "Stalled at the edge of where the function is finite",
+    "Give bounds that keep x inside.",
+)
+UNBOUNDED = Ending(
+    Status.DIVERGED, "Diverged: the loss has no least value", "Check its sign, or give bounds."
+)
+DISAGREES = Ending(
+    Status.WRONG_GRADIENT,
+    "Stalled, because the gradient disagrees with the function",
+    "Test it with check_gradient.",
+)
+BADLY_SCALED = Ending(
+    Status.STALLED,
+    "Stalled, because the function is far steeper in some parameters than in others",
+    'Give their typical sizes as x_scale, or x_scale="x0".',
+)
+
+
+class Diagnosis(NamedTuple):
+    ending: Ending
+    noise: float = 0.0
+    """Of the loss, as far as the probes have shown any."""
+    way_on: Vector | None = None
+    """A direction in which the loss still falls."""
+
+
+class Probe(NamedTuple):
+    length: float
+    fall: float
+    """What the slope at x predicts."""
+    share: float
+    """Of the length, to where the slope along it would be zero."""
+    excess: float
+    """The change in the loss that the gradients at its two ends cannot explain."""
+
+
+class Prober:
+    def __init__(
+        self, problem: Problem, at: Iterate, slope: Vector, noise: float, evaluate: Evaluate
+    ) -> None:
+        self._problem, self._space, self._evaluate = problem, problem.space, evaluate
+        self._at, self._slope, self._noise = at, slope, noise
+        self._longest = max(1e-4, problem.space.epsilon ** (1 / 3))
+
+    def diagnosis(self, watch: Watch) -> Diagnosis:
+        space, slope, probes = self._space, self._slope, list[Probe]()
+        self._units = watch.units(self._problem, self._at, math.inf)
+        is_level = not space.largest(slope)
+        uphill = slope + 1 if is_level else slope
+        downhill = uphill / -space.largest(uphill / self._units)
+        for k in range(PROBES):
+            if probe := self._probe(downhill, self._longest / PROBE_RATIO**k):
+                probes.append(probe)
+                if not probe.excess and (is_level or probe.share <= CLEARLY):
+                    break
+        ratios = [probe.excess / probe.length for probe in probes[-3:]]
+        if len(ratios) == 3 and all(a and 0.7 < b / a < 1.4 for a, b in itertools.pairwise(ratios)):
+            return Diagnosis(DISAGREES)
+        if is_level:
+            return Diagnosis(STATIONARY)
+        if not probes:
+            is_vast = max(abs(self._at.value), watch.path) > space.greatest**0.5
+            return Diagnosis(UNBOUNDED if is_vast else AT_EDGE)
+        noise = max(abs(probe.excess) for probe in probes)
+        if not _is_smooth_minimum(probes):
+            return Diagnosis(ROUGH, noise)
+        fallen = watch.value_at_start - self._at.value
+        if (way_on := self._hidden_descent(max(noise, self._noise), fallen)) is not None:
+            return Diagnosis(BADLY_SCALED, noise, way_on)
+        return Diagnosis(converged(f"x is as exact as {space.coarsest} allows"), noise)
+
+    def _hidden_descent(self, noise: float, fallen: float) -> Vector | None:
+        """The steepest elements hide the others from any probe that moves them.
+
+        So one more probe weighs each element by how little the last one changed its gradient, and
+        another by its own size, however small. Elements that tend to 0 would never pass the
+        second, so it must promise a share of what the loss has `fallen` by.
+        """
+        problem, space = self._problem, self._space
+        slope, tiny = self._slope / space.largest(self._slope), space.greatest**-0.45
+        stiffness = abs(problem.scaled(self._change)) + abs(self._slope)
+        stiffness = stiffness / space.largest(stiffness) + tiny
+        way_on = self._descent(slope / stiffness / stiffness, self._units, noise)
+        if way_on is not None or not (
+            largest := space.largest(size := problem.unscaled(self._at.x))
+        ):
+            return way_on
+        size = abs(size) / largest + tiny
+        return self._descent(slope * size * size, size * largest, max(noise, 1e-12 * fallen))
+
+    def _descent(self, uphill: Vector, units: Vector, least_gain: float) -> Vector | None:
+        if not (reach := self._space.largest(uphill / units)):
+            return None
+        if probe := self._probe(direction := uphill / -reach, self._longest):
+            share = min(probe.share, 1 / probe.length)
+            if share > 0.5 and probe.fall * share > least_gain:
+                return direction * (probe.length * share)
+        return None
+
+    def _probe(self, direction: Vector, length: float) -> Probe | None:
+        """Along a direction in the units of `x_scale`. None where the function is not finite."""
+        problem, at = self._problem, self._at
+        x = problem.feasible(at.x + problem.scaled(length * direction))
+        other = problem.iterate(x, *self._evaluate(x))
+        step, change, rise = x - at.x, other.g - at.g, other.smooth - at.smooth
+        first, bend, fall = self._space.dots(
+            (at.g, step), (change, step), (self._slope, problem.unscaled(step))
+        )
+        if not math.isfinite(rise + bend):
+            return None
+        self._change, excess = change, rise - first - bend / 2
+        is_explained = abs(excess) <= 0.51 * abs(bend) + self._noise + 1e-3 * abs(first)
+        share = abs(fall) / bend if bend > 0 else math.inf
+        return Probe(length, abs(fall), share, 0.0 if is_explained else excess)
+
+
+def _is_smooth_minimum(probes: list[Probe]) -> bool:
+    pairs = itertools.pairwise(probes)
+    return any(probe.share <= CLEARLY for probe in probes) or any(
+        far.share <= 1 / 30 and near.share <= 1 / 2 for far, near in pairs
+    )

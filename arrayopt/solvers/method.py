@@ -1,0 +1,171 @@
+"""What L-BFGS and FISTA share: the state of a run, and one iteration from it."""
+
+import math
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._arrays.errors import NonFiniteError
+from .._ending import Ending, converged
+from .._policy.policy import Policy
+from .._policy.settings import Settings
+from .._state.cohorts import plain
+from .._state.state import State
+from .diagnosis import UNBOUNDED, Prober
+from .packing import Vector
+from .problem import Evaluate, Iterate, Problem
+from .watch import TOLERANCE, Outlook, Watch
+
+Memory = TypeVar("Memory")
+ROUNDING = 100
+"""A change in the loss of fewer ulps than this may be rounding."""
+STEPS_TO_CONFIRM = 3
+"""Each tries another direction, in which the function may be far softer than in those so far."""
+
+
+class Course(NamedTuple, Generic[Memory]):
+    """All of a run's state. It is replaced at once, so a step is whole or not begun.
+
+    These fields, and those within them, are part of the checkpoint format.
+    """
+
+    at: Iterate
+    before: Iterate | None
+    """The last iterate, until the method has learnt from the step."""
+    memory: Memory
+    watch: Watch
+    noise: float = 0.0
+    """That of the loss, once it has shown more than rounding."""
+
+
+class Found(NamedTuple, Generic[Memory]):
+    iterate: Iterate
+    memory: Memory
+    length: float
+
+
+class Method(Generic[Memory]):
+    """It works on `state.solver`, and is made again whenever the policy or the model changes."""
+
+    patience: ClassVar[int]
+    """The steps that may gain nothing, beside an eighth of those taken."""
+
+    def __init__(self, policy: Policy, settings: Settings, state: State, problem: Problem) -> None:
+        self.policy: Any = policy
+        self.settings, self.state, self.problem = settings, state, problem
+        self.space, self.records = problem.space, state.records.copy()
+        self.ending: Ending | None = None
+        self._reviewed: Course[Memory] | None = None
+        if state.solver is not None:
+            state.solver = self._taken_up(plain(state.solver))
+
+    def _fresh(self) -> Memory:
+        raise NotImplementedError
+
+    def _restored(self, saved: dict[str, Any]) -> Memory | None:
+        """None if it does not suit the policy any more."""
+        raise NotImplementedError
+
+    def _review(self, course: Course[Memory]) -> tuple[Memory, Outlook]:
+        """Learn from the last step, if there is one. Doing so twice must change nothing."""
+        raise NotImplementedError
+
+    def _search(
+        self, course: Course[Memory], evaluate: Evaluate, noise: float, way_on: Vector | None
+    ) -> Found[Memory] | None:
+        """From a course that has been reviewed. It changes nothing, and may follow `way_on`."""
+        raise NotImplementedError
+
+    def _is_still_right(self, course: Course[Memory]) -> bool:
+        """Whether the memory holds under the present options, at the same loss and gradient."""
+        return True
+
+    def _taken_up(self, saved: dict[str, Any]) -> Course[Memory] | None:
+        """From plain data, which may be on another device, or of other leaves than move now."""
+        if saved["at"]["x"].shape != (self.space.size,):
+            return None
+        if (memory := self._restored(saved["memory"])) is None:
+            return None
+        at, before = (
+            each and Iterate(**self._adopted(each)) for each in (saved["at"], saved["before"])
+        )
+        return Course(at, before, memory, Watch(**saved["watch"]), saved["noise"])
+
+    def _adopted(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {k: self.space.adopt(v) if hasattr(v, "shape") else v for k, v in fields.items()}
+
+    @property
+    def at(self) -> Iterate:
+        iterate: Iterate = self.state.solver.at
+        return iterate
+
+    def is_at(self, x: Vector) -> bool:
+        return self.state.solver is not None and self.space.equal(x, self.at.x)
+
+    @np.errstate(all="ignore")
+    def begin(self, x: Vector, loss: float, gradient: Vector) -> bool:
+        """Go on from here. Return whether that is a new start, as x or the function has changed."""
+        space, at = self.space, self.problem.iterate(x, loss, gradient)
+        if not math.isfinite(at.value + space.largest(at.g)):
+            what = "gradient" if math.isfinite(at.value) else "loss"
+            raise NonFiniteError(f"the {what} is not finite. Nothing was changed.")
+        is_same = self.is_at(x) and at.value == self.at.value and space.equal(at.g, self.at.g)
+        if is_same and self._is_still_right(self.state.solver):
+            return False
+        size, elements = (
+            space.largest(self.problem.unscaled(x)),
+            int(sum(space.team.pieces(space.size))),
+        )
+        watch = Watch(at.value, size, elements)
+        self.state.solver, self.ending = Course(at, None, self._fresh(), watch), None
+        return True
+
+    def _outlook(self) -> Outlook:
+        if (course := self.state.solver) is not self._reviewed:
+            at, before, _, watch, noise = course
+            memory, self._latest = self._review(course)
+            watch = watch.after(self.problem, at, self._latest) if before else watch
+            self._reviewed = self.state.solver = Course(at, None, memory, watch, noise)
+        return self._latest
+
+    @np.errstate(all="ignore")
+    def is_within(self, gtol: float) -> bool:
+        slope, norm, *_ = self._outlook()
+        may_be = norm <= gtol * self.state.solver.watch.elements**0.5 * 1.001
+        return may_be and self.space.largest(slope) <= gtol
+
+    @np.errstate(all="ignore")  # which covers the function too, as trials may leave its domain
+    def step(self, evaluate: Evaluate, stops_when_near: bool = True) -> Ending | None:
+        """Take one iteration, or else say why there are no more."""
+        slope, norm, _, softness = self._outlook()
+        state, epsilon = self.state, self.space.epsilon
+        at, _, _, watch, known_noise = course = state.solver
+        noise = max(known_noise, ROUNDING * epsilon * abs(at.value))
+        if not softness and watch.path > self.space.greatest**0.4 * max(1.0, watch.size_at_start):
+            return UNBOUNDED
+        is_near = stops_when_near and watch.near and not watch.near % STEPS_TO_CONFIRM
+        idleness = watch.idle / (self.patience + watch.steps // 8)
+        is_due = is_near or idleness > 1 or not norm
+        if is_due or not (found := self._search(course, evaluate, noise, None)):
+            ending, seen, way_on = Prober(self.problem, at, slope, noise, evaluate).diagnosis(watch)
+            if ending.has_converged and is_near and norm:
+                within = max(TOLERANCE, 4 * epsilon)
+                return converged(
+                    f"x is within about {within:.0e} of its size from a stationary point"
+                )
+            # The gradient may be more exact than the loss, as where large terms cancel.
+            if seen:
+                noise = known_noise = max(noise, 4 * seen)
+            may_go_on = (
+                way_on is not None if idleness > 1 else is_near or seen or way_on is not None
+            )
+            if not (norm and may_go_on and idleness <= 2):
+                return ending
+            if not (found := self._search(course, evaluate, noise, way_on)):
+                return ending
+        vars(state).update(
+            solver=Course(found.iterate, at, found.memory, watch, known_noise),
+            report={"lr": found.length, "grad_norm": norm},
+            t=state.t + 1,
+        )
+        return None
