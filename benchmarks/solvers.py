@@ -27,11 +27,15 @@ def ours(fun: Function, x0: Any, bounds: Any, **limits: Any) -> Any:
     return ao.minimize(fun, x0, ao.LBFGS(bounds=bounds), jac=True, **limits)
 
 
-def with_scipy(fun: Function, x0: Any, bounds: Any, **options: Any) -> Any:
+def with_scipy(fun: Function, x0: Any, bounds: Any, callback: Any = None, **options: Any) -> Any:
     box = bounds and scipy.optimize.Bounds(bounds[0], bounds[1] or np.inf)
     return scipy.optimize.minimize(
-        fun, x0, jac=True, method="L-BFGS-B", bounds=box, options=options
+        fun, x0, jac=True, method="L-BFGS-B", bounds=box, callback=callback, options=options
     )
+
+
+def noting(losses: list[float]) -> Callable[[Any], None]:
+    return lambda intermediate_result: losses.append(intermediate_result.fun)
 
 
 class Quadratic:
@@ -90,7 +94,7 @@ def optax_iteration(fun: Quadratic) -> float:
             change, state = opt.update(grad, state, x, value=value, grad=grad, value_fn=f)
             return x + change, state
 
-        state, both = opt.init(x), jax.jit(jax.value_and_grad(loss))
+        state, both = jax.tree.map(jax.numpy.copy, opt.init(x)), jax.jit(jax.value_and_grad(loss))
         for _ in range(12):
             x, state = jax.block_until_ready(step(x, state, data))
         start = time.perf_counter()
@@ -144,17 +148,11 @@ def solutions() -> None:
     titles = "job", "parameters", "iterations", "SciPy's", "ms", "SciPy's", "ratio"
     print_header(*titles, "ms to stop", "gap left", "SciPy's", "gap left")
     for name, make in JOBS.items():
-        fun, x0, bounds = problem = make()
+        fun, x0, _ = problem = make()
         exact, losses = {"ftol": 0, "gtol": 0}, []
 
-        def note(intermediate_result: Any, losses: list[float] = losses) -> None:
-            losses.append(intermediate_result.fun)
-
         own, theirs = ours(*problem), with_scipy(*problem)
-        box = bounds and scipy.optimize.Bounds(bounds[0], bounds[1] or np.inf)
-        scipy.optimize.minimize(
-            fun, x0, jac=True, method="L-BFGS-B", bounds=box, callback=note, options=exact
-        )
+        with_scipy(*problem, callback=noting(losses), **exact)
         # Each has its own least loss, as a cluster has many minima.
         first, curves = fun(x0)[0], ([*own.history["loss"][1:], own.fun], losses)
         counts = [steps_to(c[-1] + 1e-8 * (first - c[-1]), c) for c in curves]

@@ -33,29 +33,20 @@ class LimitedMemory(Method[Pairs]):
         return Pairs(**saved | {"rows": self.space.adopt(saved["rows"])})
 
     def _review(self, course: Course[Pairs]) -> tuple[Pairs, Outlook]:
-        at, before, pairs = course[:3]
-        problem, space, memory = self.problem, self.space, len(pairs.sy)
-        rows, i = self._with_pair(pairs, at, before) if before else pairs.rows, pairs.newest
+        at, before, pairs, _, _ = course
+        problem, space, stride, softness = self.problem, self.space, 0.0, 0.0
+        rows = self._with_pair(pairs, at, before) if before else pairs.rows
         slope = problem.scaled(at.g if problem.is_free else self._free_slope(at))
-        self._q = slope if pairs.unit == 1 else slope * pairs.unit
-        used = rows if pairs.kept >= memory else rows[: 2 * max(1, pairs.kept + bool(before)), :]
-        self._products, with_y, ss, qq = space.products(used, self._q, i if before else 0)
-        stride = softness = 0.0
+        self._q = q = slope if pairs.unit == 1 else slope * pairs.unit
         if before:
-            sy, yy = with_y[i : i + 2].tolist()
-            if is_sound := 0 < yy < math.inf and 0 < sy / yy < math.inf:
-                softness = ss / sy * pairs.unit
-            else:  # what it holds may not be finite
-                rows, self._products[i : i + 2] = self._without_pair(rows, i), 0
-                self._products = self._products[: 2 * min(pairs.kept, memory)]
-            pairs, stride = pairs.with_newest(rows, with_y, is_sound), math.sqrt(ss)
-        limit = space.greatest ** (0.9 if pairs.kept else 0.3)
+            pairs, qq, stride, softness = pairs.learnt(space, rows, q, y_is_change=problem.is_free)
+        else:
+            pairs, qq = pairs.facing(space, q)
+        limit = space.greatest ** (0.9 if pairs.kept else 0.3)  # a start leaves room to fall
         if not 1 / limit < qq < limit and (largest := space.largest(slope)):
-            pairs = pairs.cleared(
-                unit=min(2.0 ** -max(math.frexp(largest)[1], -1000), space.greatest / 4)
-            )
-            self._q = slope * pairs.unit
-            qq = space.dot(self._q, self._q)
+            unit = min(1 / largest, space.greatest / 4)
+            self._q = slope * unit
+            pairs, qq = pairs.cleared(unit).facing(space, self._q)
         return pairs, Outlook(slope, math.sqrt(qq) / pairs.unit, stride, softness)
 
     def _with_pair(self, pairs: Pairs, at: Iterate, before: Iterate) -> Array:
@@ -68,10 +59,6 @@ class LimitedMemory(Method[Pairs]):
             rows = space.with_product(rows, i, 1 / problem.scale)
             rows = space.with_product(rows, i + 1, problem.scale)
         return rows if pairs.unit == 1 else space.with_product(rows, i + 1, pairs.unit)
-
-    def _without_pair(self, rows: Array, i: int) -> Array:
-        zeros = self.space.zeros(self.space.size)
-        return self.space.with_row(self.space.with_row(rows, i, zeros), i + 1, zeros)
 
     def _free_slope(self, at: Iterate) -> Vector:
         """This also notes the box that the next iteration stays in."""
@@ -93,7 +80,7 @@ class LimitedMemory(Method[Pairs]):
         if way_on is not None and (trial := self._along(at, way_on, evaluate, noise)):
             return Found(trial.iterate, pairs, trial.length)
         if pairs.kept:
-            trial = self._along(at, pairs.descent(space, self._q, self._products), evaluate, noise)
+            trial = self._along(at, pairs.descent(space, self._q), evaluate, noise)
             if trial:
                 return Found(trial.iterate, pairs, trial.length)
             pairs = pairs.cleared(pairs.unit)

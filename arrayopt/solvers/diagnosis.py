@@ -1,8 +1,8 @@
 """Why a solver has come to rest, from a few evaluations around its iterate.
 
 They lie downhill, at lengths that are short but far above the rounding of x. At a smooth minimum
-the slope there is much larger than at x. A kink or noise makes the two alike, at any length. A
-wrong gradient misjudges the loss by the same ratio at every length.
+the slope there is much larger than at x, and grows with the length. At a kink, or under noise, it
+is the same at every length. A wrong gradient misjudges the loss by the same ratio at every length.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from .problem import Evaluate, Iterate, Problem
 from .watch import Watch
 
 PROBES, PROBE_RATIO = 4, 8
-CLEARLY = 1e-4
+CLEARLY = 1e-6
 """A minimum that is within this share of a probe's length needs no second probe."""
 
 STATIONARY = converged("the projected gradient is zero")
@@ -145,5 +145,5 @@ class Prober:
 def _is_smooth_minimum(probes: list[Probe]) -> bool:
     pairs = itertools.pairwise(probes)
     return any(probe.share <= CLEARLY for probe in probes) or any(
-        far.share <= 1 / 30 and near.share <= 1 / 2 for far, near in pairs
+        far.share <= 1 / 30 and near.share > 2 * far.share for far, near in pairs
     )

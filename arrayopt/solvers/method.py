@@ -14,7 +14,7 @@ from .._state.state import State
 from .diagnosis import UNBOUNDED, Prober
 from .packing import Vector
 from .problem import Evaluate, Iterate, Problem
-from .watch import TOLERANCE, Outlook, Watch
+from .watch import Outlook, Watch, tolerance_in
 
 Memory = TypeVar("Memory")
 ROUNDING = 100
@@ -112,11 +112,8 @@ class Method(Generic[Memory]):
         is_same = self.is_at(x) and at.value == self.at.value and space.equal(at.g, self.at.g)
         if is_same and self._is_still_right(self.state.solver):
             return False
-        size, elements = (
-            space.largest(self.problem.unscaled(x)),
-            int(sum(space.team.pieces(space.size))),
-        )
-        watch = Watch(at.value, size, elements)
+        elements = int(sum(space.team.pieces(space.size)))
+        watch = Watch(at.value, space.largest(self.problem.unscaled(x)), elements)
         self.state.solver, self.ending = Course(at, None, self._fresh(), watch), None
         return True
 
@@ -137,35 +134,42 @@ class Method(Generic[Memory]):
     @np.errstate(all="ignore")  # which covers the function too, as trials may leave its domain
     def step(self, evaluate: Evaluate, stops_when_near: bool = True) -> Ending | None:
         """Take one iteration, or else say why there are no more."""
-        slope, norm, _, softness = self._outlook()
-        state, epsilon = self.state, self.space.epsilon
-        at, _, _, watch, known_noise = course = state.solver
-        noise = max(known_noise, ROUNDING * epsilon * abs(at.value))
+        _, norm, _, softness = self._outlook()
+        at, _, _, watch, noise = course = self.state.solver
         if not softness and watch.path > self.space.greatest**0.4 * max(1.0, watch.size_at_start):
             return UNBOUNDED
         is_near = stops_when_near and watch.near and not watch.near % STEPS_TO_CONFIRM
-        idleness = watch.idle / (self.patience + watch.steps // 8)
-        is_due = is_near or idleness > 1 or not norm
-        if is_due or not (found := self._search(course, evaluate, noise, None)):
-            ending, seen, way_on = Prober(self.problem, at, slope, noise, evaluate).diagnosis(watch)
-            if ending.has_converged and is_near and norm:
-                within = max(TOLERANCE, 4 * epsilon)
-                return converged(
-                    f"x is within about {within:.0e} of its size from a stationary point"
-                )
-            # The gradient may be more exact than the loss, as where large terms cancel.
-            if seen:
-                noise = known_noise = max(noise, 4 * seen)
-            may_go_on = (
-                way_on is not None if idleness > 1 else is_near or seen or way_on is not None
-            )
-            if not (norm and may_go_on and idleness <= 2):
-                return ending
-            if not (found := self._search(course, evaluate, noise, way_on)):
-                return ending
-        vars(state).update(
-            solver=Course(found.iterate, at, found.memory, watch, known_noise),
+        is_in_doubt = is_near or not norm or watch.idle > self.patience + watch.steps // 8
+        found = None if is_in_doubt else self._search(course, evaluate, self._noise(course), None)
+        if not found:
+            if isinstance(outcome := self._examined(course, evaluate, is_near), Ending):
+                return outcome
+            found, noise = outcome
+        vars(self.state).update(
+            solver=Course(found.iterate, at, found.memory, watch, noise),
             report={"lr": found.length, "grad_norm": norm},
-            t=state.t + 1,
+            t=self.state.t + 1,
         )
         return None
+
+    def _noise(self, course: Course[Memory]) -> float:
+        return max(course.noise, ROUNDING * self.space.epsilon * abs(course.at.value))
+
+    def _examined(
+        self, course: Course[Memory], evaluate: Evaluate, is_near: bool
+    ) -> Ending | tuple[Found[Memory], float]:
+        """Why the run is over; or else a step after all, with the noise that is now known."""
+        (slope, norm, *_), watch, noise = self._latest, course.watch, self._noise(course)
+        prober = Prober(self.problem, course.at, slope, noise, evaluate)
+        ending, seen, way_on = prober.diagnosis(watch)
+        if not norm:
+            return ending
+        if is_near and ending.has_converged:
+            within = f"{tolerance_in(self.space):.0e}"
+            return converged(f"x is within about {within} of its size from a stationary point")
+        patience = (self.patience + watch.steps // 8) * (1 if way_on is None else 2)
+        if watch.idle > patience or not (is_near or seen or way_on is not None):
+            return ending
+        # The gradient may be more exact than the loss, as where large terms cancel.
+        found = self._search(course, evaluate, max(noise, 4 * seen), way_on)
+        return (found, max(course.noise, 4 * seen)) if found else ending

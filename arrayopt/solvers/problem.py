@@ -7,7 +7,7 @@ from .._arrays.leaves import projected_leaf
 from .._arrays.types import Array
 from .._step.constraints import Constraints
 from .packing import Frozen, Vector
-from .space import Space
+from .space import Pair, Space
 
 Evaluate: TypeAlias = Callable[[Vector], tuple[float, Vector]]
 """Gives the user's loss and gradient."""
@@ -61,8 +61,8 @@ class Problem(Constraints):
         return self.measured(x, loss, gradient, None)[0]
 
     def measured(
-        self, x: Vector, loss: float, gradient: Vector, direction: Vector, *pairs: tuple[Vector, Vector]
-    ) -> tuple[Iterate, list[float]]:  # fmt: skip
+        self, x: Vector, loss: float, gradient: Vector, direction: Vector, *pairs: Pair
+    ) -> tuple[Iterate, list[float]]:
         """With the slope along any direction and the products of some pairs, all in one wait."""
         smooth, g = (-loss, -gradient) if self.ascends else (loss, gradient)
         if self.decay is not None:

@@ -16,6 +16,7 @@ from .packing import Packing, Vector
 
 Numbers: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
 """A few, on the host."""
+Pair: TypeAlias = tuple[Vector, Vector]
 Sums = TypeVar("Sums", float, Numbers)
 
 
@@ -65,15 +66,16 @@ class Space(Packing):
     def dot(self, a: Vector, b: Vector) -> float:
         return self._over_ranks(float(a @ b))
 
-    def dots(self, *pairs: tuple[Vector, Vector]) -> list[float]:
+    def dots(self, *pairs: Pair) -> list[float]:
         return list(self.totals(*[a @ b for a, b in pairs]).tolist())
 
-    def products(self, rows: Array, q: Vector, index: int) -> tuple[Numbers, Numbers, float, float]:
-        """Of all rows with q, and with the row after `index`; that row's square; and q's."""
-        s, y, count = rows[index, :], rows[index + 1, :], rows.shape[0]
-        both = rows @ self.xp.stack([q, y]).T
-        sums = self.totals(both, s @ s, q @ q)
-        return sums[: 2 * count : 2], sums[1 : 2 * count : 2], float(sums[-2]), float(sums[-1])
+    def products(self, rows: Array, vectors: list[Vector], *pairs: Pair) -> list[Any]:
+        """The numbers of `rows` times each vector, and then each pair's product."""
+        sums = self.totals(*[rows @ each for each in vectors], *[a @ b for a, b in pairs])
+        return [*sums[: -len(pairs)].reshape(len(vectors), -1), *sums[-len(pairs) :].tolist()]
+
+    def combination(self, weights: Numbers, rows: Array) -> Vector:
+        return self.adopt(weights) @ rows
 
     def largest(self, vector: Vector) -> float:
         """The size of the largest entry, or NaN if there is one."""
@@ -96,12 +98,10 @@ class Space(Packing):
 
 
 class NumPySpace(Space):
-    """The same, with fewer calls for small vectors and fewer trips to memory for large ones."""
+    """The same, with fewer calls for small vectors and fewer copies for large ones."""
 
-    BLOCK = 1 << 12
-
-    def adopt(self, array: Array) -> Array:
-        return np.asarray(array, self.dtype) if type(array) is np.ndarray else super().adopt(array)
+    def zeros(self, *shape: int) -> Array:
+        return np.zeros(shape, self.dtype)  # whose pages cost nothing until they are used
 
     def only(self, vector: Vector, is_kept: Array) -> Vector:
         return vector * is_kept
@@ -120,21 +120,16 @@ class NumPySpace(Space):
     def dot(self, a: Vector, b: Vector) -> float:
         return super().dot(a, b) if self.team.is_sharded else float(a.dot(b))
 
-    def dots(self, *pairs: tuple[Vector, Vector]) -> list[float]:
+    def dots(self, *pairs: Pair) -> list[float]:
         return super().dots(*pairs) if self.team.is_sharded else [float(a.dot(b)) for a, b in pairs]
 
-    def products(self, rows: Array, q: Vector, index: int) -> tuple[Numbers, Numbers, float, float]:
-        s, y = rows[index], rows[index + 1]
-        if self.size <= 8 * self.BLOCK:
-            with_q, with_y = rows.dot(q), rows.dot(y)
-        else:  # the second product then finds its block in the cache
-            with_q, with_y = np.zeros((2, len(rows)))
-            for part in (slice(i, i + self.BLOCK) for i in range(0, self.size, self.BLOCK)):
-                with_q += (block := rows[:, part]) @ q[part]
-                with_y += block @ y[part]
-        if self.team.is_sharded or self.dtype != "float64":
-            with_q, with_y = self.totals(with_q, with_y).reshape(2, -1)
-        return with_q, with_y, self.dot(s, s), self.dot(q, q)
+    def products(self, rows: Array, vectors: list[Vector], *pairs: Pair) -> list[Any]:
+        if self.team.is_sharded:
+            return super().products(rows, vectors, *pairs)
+        return [rows.dot(each).astype(float, copy=False) for each in vectors] + self.dots(*pairs)
+
+    def combination(self, weights: Numbers, rows: Array) -> Vector:
+        return weights.astype(rows.dtype, copy=False).dot(rows)
 
     def _largest(self, vector: Vector) -> float:
         return float(max(vector.max(), -vector.min()))

@@ -9,9 +9,12 @@ from typing import NamedTuple
 from .._arrays.types import Array
 from .packing import Vector
 from .problem import Iterate, Problem
+from .space import Space
 
-TOLERANCE = 1e-8
-"""The distance from a stationary point at which a run with no `gtol` ends."""
+
+def tolerance_in(space: Space) -> float:
+    """The distance from a stationary point at which a run with no `gtol` ends."""
+    return max(1e-8, 4 * space.epsilon)
 
 
 class Outlook(NamedTuple):
@@ -49,7 +52,7 @@ class Watch(NamedTuple):
         slope, norm, stride, softness = outlook
         fading = 1 - 32 / (160 + steps)  # a long run shows its softest direction seldom
         path, softest = path + stride, max(softness, fading * softest)
-        tolerance = max(TOLERANCE, 4 * problem.space.epsilon)
+        tolerance = tolerance_in(problem.space)
         # Beside a kink, ever shorter steps lower the loss for ever.
         has_gained = at.value < least_value and stride > tolerance * min(1.0, size + path)
         idle = 0 if has_gained or norm < 0.99 * least_norm else idle + 1

@@ -28,7 +28,7 @@ def deconvolution() -> tuple[Any, Any, Any]:
 
 
 def likelihood() -> tuple[Any, Any, Any]:
-    """The strengths of players, from who won each match, with a normal prior (Bradley and Terry)."""
+    """Players' strengths from who won each match (Bradley and Terry), with a normal prior."""
     rng, players, matches = np.random.default_rng(0), 20_000, 100_000
     strength, activity = rng.standard_normal(players), rng.lognormal(0, 1.2, players)
     first, second = rng.choice(players, (2, matches), p=activity / activity.sum())

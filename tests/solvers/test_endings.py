@@ -82,7 +82,7 @@ def test_a_budget_is_kept_and_is_no_success(solver):
 def test_an_error_that_is_not_of_the_domain_reaches_the_caller(solver):
     with pytest.raises(KeyError):
         solve(lambda x: (x @ x, 2 * x) if x[0] == 1 else {}[0], [1.0], solver())
-    with pytest.raises(ValueError, match="math domain|positive input"):
+    with pytest.raises(ValueError, match=r"math domain|positive input"):
         solve(lambda x: (math.log(x[0]), 1 / x), [-1.0], solver())
     with pytest.raises(ValueError, match=r"grads has shape \(3,\)"):
         solve(lambda x: (x @ x, 2 * x if x[0] == 1 else np.ones(3)), [1.0, 1], solver())

@@ -20,7 +20,7 @@ from ..ways import EMULATED, assert_close, assert_same
 from .problems import LEAST_SQUARES, A, b, both_solvers, least_squares, rosenbrock, solve
 
 OPTIONS = [{}, {"bounds": (-0.3, np.full(12, 0.4)), "l1": 2, "weight_decay": 1, "x_scale": "x0"}]
-START = np.linspace(-0.2, 0.3, 12)
+START = np.linspace(0.3, 0.1, 12)
 
 
 def on(way, dtype="float64"):
