@@ -176,6 +176,11 @@ class Optimizer:
                 Params, self._stationarity.option("x_scale", self.policy, self._state, params)
             )
 
+    def penalty(self, params: Tree) -> float:
+        """Return what `l1` and an L2 `weight_decay` add to the loss. Frozen leaves add nothing."""
+        with self._lock:
+            return self._stationarity.penalty(self.policy, self._state, params)
+
     def is_stationary(self, params: Tree, grads: Tree, gtol: float) -> bool:
         """Whether no entry of the projected gradient is larger than `gtol`."""
         gtol = NOT_NEGATIVE.read("gtol", gtol)

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import numpy as np
 from array_api_compat import array_namespace, device
 
 from ._arrays.dtypes import PARAMETER_DTYPES, PARTS, dtype_name, state_dtype, widest_float
@@ -91,6 +92,8 @@ class Ball(_OfSlices):
     def _of_rows(self, xp: Namespace, x: Array) -> Array:
         scaled, norms, units = _in_units_of_largest(xp, x)
         is_inside = units <= float(self.radius) / norms
+        if scaled is x:
+            return x * xp.where(is_inside, 1.0, float(self.radius) / norms)
         return xp.where(is_inside, x, scaled * (float(self.radius) / norms))
 
 
@@ -111,16 +114,24 @@ class Sphere(_OfSlices):
 
 
 def _in_units_of_largest(xp: Namespace, x: Array) -> tuple[Any, Any, Any]:
-    """Each row over its largest modulus, so that no square overflows; its norm; and that unit."""
+    """Each row over a unit that keeps its squares in range; its norm then; and that unit."""
+    limits = xp.finfo(x.dtype)
+    with np.errstate(over="ignore", under="ignore"):
+        norms = _norms(xp, x)
+    if xp.all((norms > float(limits.smallest_normal) ** 0.3) & (norms < float(limits.max) ** 0.5)):
+        return x, norms, 1.0
     units = xp.max(xp.abs(x), axis=-1, keepdims=True)
     is_zero = xp.astype(units == 0, units.dtype)
     # Complex division takes the unit's reciprocal, which must be a normal number too.
-    least = float(xp.finfo(units.dtype).smallest_normal)
+    least = float(limits.smallest_normal)
     units = xp.where(units < least, least, xp.where(units > 1 / least, 1 / least, units))
-    scaled = x / units + is_zero
+    return (scaled := x / units + is_zero), _norms(xp, scaled), units
+
+
+def _norms(xp: Namespace, x: Array) -> Array:
+    squares = xp.abs(x) ** 2 if dtype_name(x) in PARTS else x * x
     wide = widest_float(xp, device(x))  # along a strided axis, NumPy adds one by one
-    squares = xp.sum(xp.abs(scaled) ** 2, axis=-1, keepdims=True, dtype=wide)
-    return scaled, xp.astype(xp.sqrt(squares), units.dtype), units
+    return xp.astype(xp.sqrt(xp.sum(squares, axis=-1, keepdims=True, dtype=wide)), squares.dtype)
 
 
 @dataclass

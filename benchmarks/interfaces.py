@@ -198,7 +198,7 @@ WAYS = {
     "dense, after 40 steps of random None": Way(beside_dense(staggered)),
     "nested dicts": Way(beside_dense(nested)),
     "groups": Way(partial(laid_out, groups={"*0": {"lr": 1e-4}})),
-    "project=np.abs": Way(partial(laid_out, project=np.abs), 52),
+    "project, a maximum": Way(partial(laid_out, project=lambda x: np.maximum(x, 0)), 52),
     "compute_step": Way(computing),
     "update": Way(updating, 44),
     "minimize, a step": Way(beside_dense(minimizing)),

@@ -31,6 +31,22 @@ def with_torch(xs: list[Any], gs: list[Any]) -> Step:
     return step
 
 
+def around_the_rule() -> None:
+    """Times as long as the plain Adam step, which moves 32 bytes an element."""
+    options = {"l1": {"l1": 1e-3}, "x_scale": {"x_scale": 2}, "x0": {"x_scale": "x0"}}
+    options |= {"bounds, clip_norm": {"bounds": (-3, 3), "clip_norm": 1}}
+    options |= {"Ball": {"project": ao.projections.Ball(1e5)}}
+    print_header("model", "plain Adam", *options)
+    for model, shapes in MODELS.items():
+        xs, gs = random_arrays(shapes, 0), random_arrays(shapes, 1)
+        steps = {
+            name: partial(ao.Optimizer(ao.Adam(**each)).step, [x.copy() for x in xs], gs)
+            for name, each in ({"plain": {}} | options).items()
+        }
+        plain, *others = race(steps).values()
+        print_row(model, plain, *(each / plain for each in others))
+
+
 def main() -> None:
     print_header("model", "plain", "with options", "over plain", "torch", "torch over arrayopt")
     for model, shapes in MODELS.items():
@@ -49,3 +65,5 @@ def main() -> None:
             }
         ).values()
         print_row(model, plain, full, full / plain, theirs, theirs / full)
+    print()
+    around_the_rule()

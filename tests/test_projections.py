@@ -180,3 +180,13 @@ def test_a_checkpoint_holds_them(project, tmp_path):
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_bounds_that_would_spoil_a_projection_are_refused():
+    def step(project, bounds):
+        return ao.Optimizer(ao.SGD(lr=1, project=project, bounds=bounds)).step(np.zeros(2), [-3, 4])
+
+    assert step(ao.projections.Ball(), (0, None)).tolist() == [1, 0]
+    for project, bounds in (ao.projections.Simplex(), (0, None)), (ao.projections.Ball(), (-1, 1)):
+        with pytest.raises(ValueError, match="both bounds and"):
+            step(project, bounds)

@@ -1,5 +1,6 @@
 """What `bounds` and `l1` make of a point and its gradient, for stand-ins and for real arrays."""
 
+import math
 from typing import Any
 
 from .._arrays.types import Array, Namespace
@@ -26,7 +27,7 @@ class Constraints:
         """At 0, L1 has a range of slopes, and the sum that is least counts: the pseudo-gradient."""
         if (l1 := self.l1) is None:
             return g
-        return g + self.xp.where(x > 0, l1, self.xp.where(x < 0, -l1, -self.within(g, -l1, l1)))
+        return g + self.within(self.xp.where(x == 0, -g, x * math.inf), -l1, l1)
 
     def side(self, x: Array, slope: Array) -> Array:
         """Under L1, a step keeps this sign: it may not cross zero, nor leave it except downhill."""

@@ -132,7 +132,9 @@ class Options(Constraints):
         if not (self.checks or clips):
             return g, None
         squares = self.guards_squares and self.x_scale is None
-        # Asked for first, so that it shares the gradient's pass.
+        # These are asked for first, so that they share the gradient's pass.
+        if self.checks and self.x_scale is not None and not clips:
+            self._norm(g * self.x_scale)
         x_norm = self._norm(decaying) if squares and decaying is not None else None
         counted = self.free_part(self.stored_x, g) if clips else g
         if self.checks and counted is not g:

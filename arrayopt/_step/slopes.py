@@ -1,5 +1,7 @@
 """From a gradient to the slope that the penalties and the constraints leave of it."""
 
+import math
+
 from .._arrays.types import Traced
 from .options import Options
 
@@ -20,7 +22,7 @@ def stopped_at_zero(options: Options, x: Traced, slope: Traced, new: Traced) -> 
     if (l1 := options.l1) is None:
         return new
     side = options.side(x, slope)
-    stays = ((side > 0) & (new > 0)) | ((side < 0) & (new < 0)) | (new != new)
+    stays = (side * math.inf * new > 0) | (new != new)  # a plain product might underflow
     is_everywhere = "l1" not in options.trace.columns and not options.trace.varies(l1)
     return options.xp.where(stays if is_everywhere else stays | (options.spread(l1) == 0), new, 0.0)
 

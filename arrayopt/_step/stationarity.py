@@ -32,6 +32,13 @@ def count_too_large(options: Options, gtol: Traced) -> Traced:
     return options.trace.sum(options.xp.where(abs(projected_gradient(options)) <= gtol, 0.0, 1.0))
 
 
+def sum_penalties(options: Options) -> Traced:
+    x, terms = options.stored_x, options.spread(0)
+    if not options.policy.decoupled_weight_decay and (l2 := options.decaying(x)) is not None:
+        terms += options.policy.weight_decay * l2 * l2 / 2
+    return options.trace.sum(terms if options.l1 is None else terms + options.l1 * abs(x))
+
+
 def store_projected_gradient(options: Options) -> None:
     options.trace.store(OUT, projected_gradient(options), precision(options.dtype))
 
@@ -70,6 +77,10 @@ class Stationarity:
         outcomes = self._run(count_too_large, READ, policy, run, params, grads, gtol)[2]
         return not any(count for _, count in outcomes)
 
+    def penalty(self, policy: Policy, run: State, params: Tree) -> float:
+        outcomes = self._run(sum_penalties, READ, policy, run, params, params)[2]
+        return float(sum(own for _, own in outcomes))
+
     def gradient(self, policy: Policy, run: State, params: Tree, grads: Tree) -> Tree:
         return self._tree(store_projected_gradient, policy, run, params, grads)
 
@@ -78,7 +89,7 @@ class Stationarity:
         return self._tree(STORE_OPTION[name], policy, run, params, params)
 
     def feasible(self, policy: Policy, run: State, params: Tree) -> Tree:
-        if not settings_of(policy).is_constrained:
+        if not any(group.is_bounded or group.project for group in settings_of(policy).groups):
             return params
         operands, arrays = self._stored(store_feasible_point, UPDATE, policy, run, params, params)
         return operands.results(params, arrays, has_unmoved=True)

@@ -1,6 +1,7 @@
 """The one training loop: evaluate, decide whether to stop, step."""
 
 import math
+import statistics
 from typing import Literal, Protocol
 
 from .._arrays.types import Tree
@@ -10,7 +11,7 @@ from .._policy.settings import settings_of
 from . import endings
 from .audience import Audience
 from .feeds import Feed
-from .history import History
+from .history import RECENT_STEPS, History
 from .points import copy_of, is_finite, largest_entry
 from .progress import Progress
 from .run import Run
@@ -206,7 +207,18 @@ class Loop:
         def size() -> float:
             return max(self.team.pieces(largest_entry(point.x)))
 
-        return trend.blow_up(sign, loss, size, self.feed.steps_to_trust, factor)
+        how = trend.blow_up(sign, loss, size, self.feed.steps_to_trust, factor)
+        return None if how and self._is_paid_for(sign) else how
+
+    def _is_paid_for(self, sign: int) -> bool:
+        """Whether the penalties, which the loss leaves out, explain its rise in this call."""
+        groups, (step, x) = settings_of(self.optimizer.policy).groups, self.stepper.finite
+        if not any(group.options_on & {"l1", "weight_decay"} for group in groups):
+            return False
+        losses = [sign * loss for loss in self.history.losses[step - self.history.origin :]] or [0]
+        rise = statistics.median(losses[-RECENT_STEPS:]) - losses[0]
+        before, now = (sum(self.team.pieces(self.optimizer.penalty(p))) for p in (x, self.point.x))
+        return before > 0 and rise + now <= 2 * before
 
     def answer(self) -> Tree:
         """The best check, else the solver's answer, else the iterate."""

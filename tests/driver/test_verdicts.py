@@ -215,3 +215,16 @@ def test_a_flat_minimum_counts():
         return np.maximum(0, 3 - x[0]), np.where(x < 3, -1.0, 0)
 
     assert minimize(hinge, [0], ao.Adam(lr=0.1)).success
+
+
+@pytest.mark.parametrize(("option", "expected"), [("l1", 2.5), ("weight_decay", 2.0)])
+def test_a_loss_that_rises_for_a_penalty_is_no_blow_up(option, expected):
+    def run(lr, steps):
+        policy, batches = ao.SGD(lr=lr, **{option: 1}), [None] * steps
+        return minimize(lambda x, _: bowl(x), [3.0001], policy, batches=batches)
+
+    result = run(0.01, 500)
+    assert (result.success, result.x) == (True, pytest.approx(expected, 1e-3))
+    penalty = expected if option == "l1" else expected**2 / 2
+    assert result.optimizer.penalty(result.x) == pytest.approx(penalty, 1e-3)
+    assert option == "l1" or run(0.8, 60).status is Status.DIVERGED

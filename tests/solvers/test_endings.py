@@ -28,7 +28,7 @@ def ridge(x):
     ("fun", "x0", "status", "words"),
     [
         (lambda x: (abs(x[0]), np.where(x < 0, -1.0, 1)), [1.3], Status.STALLED, "kink"),
-        (ridge, [-1.2, 2], Status.STALLED, "kink"),
+        (ridge, [0.5, 0.25], Status.STALLED, "kink"),
         (noisy, [3.0, 2], Status.STALLED, "noisy"),
         (lambda x: (math.sqrt(x[0]) ** 2, x**0), [3.0], Status.STALLED, "edge.*bounds"),
         (lambda x: (x @ x, -2 * x), [1.3, 2], Status.WRONG_GRADIENT, "check_gradient"),
@@ -137,7 +137,7 @@ def step(policy, method="step", fun=rosenbrock, **arguments):
         (lambda: solve(rosenbrock, [0, 0], None, callbacks=ao.ReduceOnPlateau()), "Plateau needs"),
         (lambda: solve(rosenbrock, [0, 0], ao.LBFGS(), batches=[1]), "cannot take batches"),
         (lambda: ao.minimize(None, [0], ao.LBFGS(), jac=abs), "needs the loss"),
-        (lambda: solve(rosenbrock, [0j, 0], ao.LBFGS(l1=1)), "complex, so it cannot have l1"),
+        (lambda: solve(lambda z: (0, z), [0j, 0], ao.LBFGS(l1=1)), "complex, so it cannot have l1"),
         (lambda: step(ao.LBFGS(), fun=np.ones(2)), "needs a function"),
         (lambda: step(ao.LBFGS(), fun=lambda x: 1.0), r"must return \(loss, grads\)"),
         (lambda: step(ao.LBFGS(), lr=1), "lr= needs a rule"),
