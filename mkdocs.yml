@@ -18,6 +18,7 @@ nav:
   - constraints.md
   - checkpoints.md
   - minimize.md
+  - solvers.md
   - scikit-learn.md
   - gpu.md
   - beyond-dense.md
