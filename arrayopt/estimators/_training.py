@@ -207,6 +207,8 @@ class TrainedMLP(BaseMLP):
             raise ValueError(f"The fit diverged in epoch {self.n_iter_ + 1}. {cause}. {ADVICE}")
         answer, is_best = loop.answer(), loop.audience.best() is not None
         self.coefs_, self.intercepts_ = answer["coefs"], answer["intercepts"]
+        if not self.loss_curve_ and ending.has_converged:  # a solver may need no step
+            self.loss_ = loop.point.loss
         self.best_loss_ = None if self.early_stopping else min(self.loss_curve_, default=None)
         # More training goes on from the best weights, but from the iterate behind an average.
         loop.progress.memories.clear()

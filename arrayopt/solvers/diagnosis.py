@@ -109,11 +109,10 @@ class Prober:
         stiffness = abs(problem.scaled(self._change)) + abs(self._slope)
         stiffness = stiffness / space.largest(stiffness) + tiny
         way_on = self._descent(slope / stiffness / stiffness, self._units, noise)
-        if way_on is not None or not (
-            largest := space.largest(size := problem.unscaled(self._at.x))
-        ):
+        size = abs(problem.unscaled(self._at.x))
+        if way_on is not None or not (largest := space.largest(size)):
             return way_on
-        size = abs(size) / largest + tiny
+        size = size / largest + tiny
         return self._descent(slope * size * size, size * largest, max(noise, 1e-12 * fallen))
 
     def _descent(self, uphill: Vector, units: Vector, least_gain: float) -> Vector | None:
