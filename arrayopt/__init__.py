@@ -1,6 +1,184 @@
 """Fast gradient optimizers for plain arrays, without a deep-learning framework."""
 
-import lazy_loader
+# Importing each name on first use shortens the start of a program.
+lazy from . import projections, rules, schedules
+lazy from ._arrays.errors import NonFiniteError
+lazy from ._arrays.rows import Rows
+lazy from ._arrays.types import Array, Schedule
+lazy from ._checkpoint import load, save
+lazy from ._ending import Ending, Status
+lazy from ._explain import explain
+lazy from ._optimizer import Optimizer
+lazy from ._policy.direct import update_rule
+lazy from ._policy.math import (
+    PerArray,
+    StartsAtX,
+    Summary,
+    array_function,
+    ema,
+    norm,
+    rms,
+    scalar_function,
+    totals,
+)
+lazy from ._policy.policy import Policy
+lazy from ._policy.ranges import (
+    Count,
+    Decay,
+    Epsilon,
+    Exponent,
+    Fraction,
+    Integers,
+    Interval,
+    NonNegative,
+    Positive,
+    Rate,
+)
+lazy from ._state.state import State
+lazy from ._step.step import init, update
+lazy from .driver.batches import minibatches
+lazy from .driver.callbacks import EarlyStopping, ReduceOnPlateau, TimeLimit
+lazy from .driver.checkpoint import Checkpoint
+lazy from .driver.gradient_check import check_gradient
+lazy from .driver.minimize import minimize
+lazy from .driver.range_test import find_lr
+lazy from .driver.result import Result
+lazy from .driver.run import Run
+lazy from .driver.scipy import scipy_method
+lazy from .rules import (
+    FTML,
+    LAMB,
+    LARS,
+    QHSGD,
+    SGD,
+    SMORMS3,
+    SWATS,
+    AdaBelief,
+    AdaBound,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Adan,
+    AdaSqrt,
+    AdEMAMix,
+    AMSBound,
+    DemonAdam,
+    DemonSGD,
+    DoG,
+    Lion,
+    Lookahead,
+    Muon,
+    NAdam,
+    NadaMax,
+    NovoGrad,
+    OptimisticAdam,
+    Padam,
+    Prodigy,
+    QHAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+    RumaleYellowFin,
+    ScheduleFreeAdamW,
+    WNGrad,
+    YellowFin,
+    Yogi,
+)
+lazy from .solvers._fista import FISTA
+lazy from .solvers._lbfgs import LBFGS
 
-# The names are in __init__.pyi. Importing each on first use shortens the start of a program.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "FISTA",
+    "FTML",
+    "LAMB",
+    "LARS",
+    "LBFGS",
+    "QHSGD",
+    "SGD",
+    "SMORMS3",
+    "SWATS",
+    "AMSBound",
+    "AdEMAMix",
+    "AdaBelief",
+    "AdaBound",
+    "AdaSqrt",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Adan",
+    "Array",
+    "Checkpoint",
+    "Count",
+    "Decay",
+    "DemonAdam",
+    "DemonSGD",
+    "DoG",
+    "EarlyStopping",
+    "Ending",
+    "Epsilon",
+    "Exponent",
+    "Fraction",
+    "Integers",
+    "Interval",
+    "Lion",
+    "Lookahead",
+    "Muon",
+    "NAdam",
+    "NadaMax",
+    "NonFiniteError",
+    "NonNegative",
+    "NovoGrad",
+    "OptimisticAdam",
+    "Optimizer",
+    "Padam",
+    "PerArray",
+    "Policy",
+    "Positive",
+    "Prodigy",
+    "QHAdam",
+    "RAdam",
+    "RMSprop",
+    "Rate",
+    "ReduceOnPlateau",
+    "Result",
+    "Rows",
+    "Rprop",
+    "RumaleYellowFin",
+    "Run",
+    "Schedule",
+    "ScheduleFreeAdamW",
+    "StartsAtX",
+    "State",
+    "Status",
+    "Summary",
+    "TimeLimit",
+    "WNGrad",
+    "YellowFin",
+    "Yogi",
+    "array_function",
+    "check_gradient",
+    "ema",
+    "explain",
+    "find_lr",
+    "init",
+    "load",
+    "minibatches",
+    "minimize",
+    "norm",
+    "projections",
+    "rms",
+    "rules",
+    "save",
+    "scalar_function",
+    "schedules",
+    "scipy_method",
+    "totals",
+    "update",
+    "update_rule",
+]

@@ -1,7 +1,6 @@
 """Showing the code that a step runs."""
 
 import collections
-import importlib
 import textwrap
 from typing import Any, Literal
 
@@ -17,8 +16,8 @@ from ._step.options import Recipe
 from ._step.recipe import new_program, step_leaf
 from ._tracing.passes import Pass, Place, Stream
 from ._tracing.program import Program
-
-_RENDERERS = {"llvm": "._backends.cpu.source", "cuda": "._backends.cuda.source"}
+lazy from ._backends.cpu import source as llvm_source
+lazy from ._backends.cuda import source as cuda_source
 
 
 class _DryBlock(dict[Pass, Launch]):
@@ -49,7 +48,7 @@ def explain(
     """
     check_policy_argument(policy, "explain")
     dtype = Choice(PARAMETER_DTYPES).read("dtype", getattr(dtype, "__name__", str(dtype)))
-    target = Choice(("passes", *_RENDERERS)).read("target", target)
+    target = Choice(("passes", "llvm", "cuda")).read("target", target)
     settings, heading, named = settings_of(policy), list[str](), dict[str, Pass]()
     for i, group in enumerate(settings.groups):
         if not group.static.frozen:
@@ -63,7 +62,7 @@ def explain(
             f"{name}:\n{textwrap.indent(str(step), '    ')}" for name, step in named.items()
         )
         return "\n\n".join([*heading, *listings])
-    renderer = importlib.import_module(_RENDERERS[target], __package__)
+    renderer = llvm_source if target == "llvm" else cuda_source
     return str(renderer.module(named, heading="\n".join(heading)))
 
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 import optree
 
@@ -25,8 +25,6 @@ from ._step.checks import CHANGE, STEP, UPDATE, Mode
 from ._step.parallel import Parallel
 from ._step.stationarity import Stationarity
 from ._step.step import FLUSH, take_step
-
-Params = TypeVar("Params")
 
 _BUSY = "an optimizer cannot be stepped or edited from within its own step, save or edit"
 
@@ -66,7 +64,7 @@ class Optimizer:
         if comm is not None or parallel is not None:
             self._parallel = Parallel(comm, Choice(("data", "sharded")).read("parallel", parallel))
 
-    def step(
+    def step[Params](
         self, params: Params, grads: Tree, *, lr: float | None = None, weight: float = 1.0
     ) -> Params:
         """Change `params` in place, and return them. `lr` overrides this step's rate.
@@ -82,19 +80,19 @@ class Optimizer:
         self._advance(params, grads, STEP, lr, weight)
         return params
 
-    def compute_step(
+    def compute_step[Params](
         self, params: Params, grads: Tree, *, lr: float | None = None, weight: float = 1.0
     ) -> Params:
         """Advance the state, and return the change for the caller to add to `params`."""
         return cast(Params, self._advance(params, grads, CHANGE, lr, weight))
 
-    def update(
+    def update[Params](
         self, params: Params, grads: Tree, *, lr: float | None = None, weight: float = 1.0
     ) -> Params:
         """Advance the state, and return new parameters. This suits arrays that cannot change."""
         return cast(Params, self._advance(params, grads, UPDATE, lr, weight))
 
-    def flush(self, params: Params, *, lr: float | None = None) -> Params:
+    def flush[Params](self, params: Params, *, lr: float | None = None) -> Params:
         """Step on the gradients that `accumulate` holds, if any, and return the parameters.
 
         They change in place if they all can. Otherwise the result is new, as from `update`.
@@ -147,19 +145,19 @@ class Optimizer:
         finally:
             del self._waiting[-1:]
 
-    def averaged(self, params: Params) -> Params:
+    def averaged[Params](self, params: Params) -> Params:
         """Return new arrays like `params`, holding the iterates averaged under `average`."""
         if not settings_of(self.policy).averages:
             raise ValueError("the policy keeps no average; set average= to a decay or 'uniform'")
         with self._holding():
             return cast(Params, self._state.averaged(params, self.policy))
 
-    def feasible(self, params: Params) -> Params:
+    def feasible[Params](self, params: Params) -> Params:
         """Return the parameters as `bounds` and `project` would leave them. `params` stay as is."""
         with self._lock:
             return cast(Params, self._stationarity.feasible(self.policy, self._state, params))
 
-    def projected_gradient(self, params: Params, grads: Tree) -> Params:
+    def projected_gradient[Params](self, params: Params, grads: Tree) -> Params:
         """Return the slope that the policy is free to descend, which is zero at a solution.
 
         L2 decay and `l1` count. What `bounds`, `project`, a zero `lr_scale` or freezing forbids
@@ -169,7 +167,7 @@ class Optimizer:
             slope = self._stationarity.gradient(self.policy, self._state, params, grads)
         return cast(Params, slope)
 
-    def x_scale(self, params: Params) -> Params:
+    def x_scale[Params](self, params: Params) -> Params:
         """Return each element's unit under the option `x_scale`. A frozen leaf has zeros."""
         with self._lock:
             return cast(

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Any, NamedTuple, get_type_hints
 
 from .dtypes import precision, state_dtype
+from .types import unaliased
 
 
 class Extent(Enum):
@@ -27,7 +28,7 @@ ELEMENTWISE = StateField()
 
 
 def field_of(annotation: object) -> StateField:
-    marks = getattr(annotation, "__metadata__", ())
+    marks = getattr(unaliased(annotation), "__metadata__", ())
     return next((mark for mark in marks if isinstance(mark, StateField)), ELEMENTWISE)
 
 

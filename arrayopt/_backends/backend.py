@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 
@@ -33,7 +32,7 @@ class Members(bytes):
         return ABSENT not in memoryview(self).cast("i")
 
 
-Launch: TypeAlias = Callable[..., Sequence[Array | Write]]
+type Launch = Callable[..., Sequence[Array | Write]]
 """Takes the members, the bytes of their rows of numbers, and any vectors. It runs its pass and
 returns the sums or, if the pass is final, only returns the `Write`s that will run it."""
 

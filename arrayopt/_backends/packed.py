@@ -5,7 +5,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,8 @@ from .store import Fields, Memory, Store
 ALIGNMENT = 16
 """Each leaf's state starts at a multiple of this many elements."""
 
-T = TypeVar("T")
 
-
-class Chunk(NamedTuple, Generic[T]):
+class Chunk[T](NamedTuple):
     """The part of a leaf that one thread or CUDA block takes, counted in real numbers."""
 
     leaf: T

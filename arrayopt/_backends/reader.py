@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ SAME, MOVED, MAY_OVERLAP, MISSING, CHANGED = 0, 1, 2, 4, 8
 """The bits of a verdict: a parameter is at a new address; another array may share memory with a
 parameter; a gradient is None; everything must be checked again."""
 
-Read: TypeAlias = Callable[[list[Array]], int]
+type Read = Callable[[list[Array]], int]
 """Compares arrays with what is expected of them, notes their addresses, and gives a verdict."""
 
 

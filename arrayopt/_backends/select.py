@@ -5,6 +5,9 @@ import importlib.util
 
 from .._arrays.libraries import NUMPY, CuPy, Library
 from .backend import Backend
+lazy from .cpu.backend import LlvmBackend
+lazy from .cuda.backend import CudaBackend
+lazy from .portable import PortableBackend
 
 
 def backend_name(library: Library, requested: str | None) -> str:
@@ -17,13 +20,7 @@ def backend_name(library: Library, requested: str | None) -> str:
 def backend_for(library: Library, requested: str | None) -> Backend:
     name = backend_name(library, requested)
     if name == "llvm":
-        from .cpu.backend import LlvmBackend
-
         return LlvmBackend(library)
     if name == "cuda":
-        from .cuda.backend import CudaBackend
-
         return CudaBackend(library, vectors=library)
-    from .portable import PortableBackend
-
     return PortableBackend(library)

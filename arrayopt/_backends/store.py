@@ -1,7 +1,7 @@
 """The memory of a run's state."""
 
 from collections.abc import Mapping
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from .._arrays.leaves import Leaf
 from .._arrays.libraries import Library
 from .._arrays.types import Array
 
-Fields: TypeAlias = Mapping[str, StateField]
-Memory: TypeAlias = Array
+type Fields = Mapping[str, StateField]
+type Memory = Array
 """Of one field: a list of arrays, a vector with a number for each leaf, or a packed slab."""
 
 

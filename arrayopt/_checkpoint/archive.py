@@ -12,14 +12,14 @@ import zipfile
 import zlib
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 
 from .._arrays.types import cached
 
-File: TypeAlias = str | os.PathLike[str] | IO[bytes]
-Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
+type File = str | os.PathLike[str] | IO[bytes]
+type Arrays = dict[str, np.ndarray[Any, Any]]
 
 _HEADER = "header"
 _BEST_DEFLATION = 1032

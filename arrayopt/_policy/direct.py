@@ -9,7 +9,7 @@ from array_api_compat import array_namespace, device
 
 from .._arrays.dtypes import PARAMETER_DTYPES, PARTS, dtype_name, from_pairs, state_dtype, to_pairs
 from .._arrays.fields import Extent, array_fields
-from .._arrays.types import Array, F
+from .._arrays.types import Array
 from .._tracing.standins import StandIn
 
 
@@ -26,7 +26,7 @@ def as_state(x: Array, array: Array) -> Array:
     return xp.astype(array, dtype, copy=False)
 
 
-def update_rule(rule: F) -> F:
+def update_rule[F: Callable[..., Any]](rule: F) -> F:
     """Let a rule written for real numbers be called directly on any parameter dtype.
 
     The step then keeps the dtype and shape of `x`.

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 
 from .._arrays.libraries import to_numpy
-from .._arrays.types import Schedule, cached
+from .._arrays.types import Schedule, cached, unaliased
 from .ranges import Choice, Integers, Interval, Range, is_array
 
 IMMUTABLE = {float, int, bool, str, frozenset, type(None)}
@@ -40,7 +40,7 @@ def fields_of(cls: type[Any]) -> dict[str, Field]:
     bases = (base for base in cls.__mro__ if dataclasses.is_dataclass(base))
     depth = {field.name: i for i, base in enumerate(bases) for field in dataclasses.fields(base)}
     return {
-        name: _describe(name, defaults[name], hints[name])
+        name: _describe(name, defaults[name], unaliased(hints[name]))
         for name in sorted(defaults, key=depth.__getitem__)
     }
 
@@ -97,7 +97,7 @@ class Checked:
         self.__dict__.update(changes)
         try:
             self.check()
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             self.__dict__.update(before)
             raise
 

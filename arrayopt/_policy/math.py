@@ -4,7 +4,7 @@ import functools
 import math
 import typing
 from collections.abc import Callable
-from typing import Annotated, ParamSpec, TypeAlias, TypeVar, cast
+from typing import Annotated, cast
 
 from array_api_compat import array_namespace, device
 
@@ -15,16 +15,13 @@ from .._tracing.graph import Function
 from .._tracing.standins import Element
 from .._tracing.trace import ACTIVE, Trace
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-PerArray: TypeAlias = Annotated[Array, StateField(Extent.ONE)]
+type PerArray = Annotated[Array, StateField(Extent.ONE)]
 """A state field with one number for each array, worked out from `norm` or `rms`."""
-Summary: TypeAlias = Annotated[Array, StateField(Extent.ANY)]
+type Summary = Annotated[Array, StateField(Extent.ANY)]
 """A state field, or a result of an `array_function`, of any shape. It starts as a 0-d zero."""
-StartsAtX: TypeAlias = Annotated[Array, StateField(starts_at_x=True)]
+type StartsAtX = Annotated[Array, StateField(starts_at_x=True)]
 """A state field that starts as a copy of the parameter, and not at zero."""
-StartsAtZero: TypeAlias = Annotated[Array, StateField()]
+type StartsAtZero = Annotated[Array, StateField()]
 """Marks a state field as an array although it has a default, which must be 0."""
 
 
@@ -63,7 +60,7 @@ def rms(array: Array) -> Array:
     return norm(array) / math.sqrt(max(1, math.prod(array.shape)))
 
 
-def _marked(
+def _marked[**P, R](
     function: Callable[P, R], record: Callable[[Trace, Function, tuple[object, ...]], object]
 ) -> Callable[P, R]:
     @functools.wraps(function)
@@ -86,7 +83,7 @@ def _by_position(function: Function, keywords: tuple[str, ...]) -> Function:
     return call
 
 
-def scalar_function(function: Callable[P, R]) -> Callable[P, R]:
+def scalar_function[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function of plain numbers, which then runs as ordinary Python at every step.
 
     It returns a number or a named tuple.
@@ -94,7 +91,7 @@ def scalar_function(function: Callable[P, R]) -> Callable[P, R]:
     return _marked(function, lambda trace, called, args: trace.call(called, *args))
 
 
-def array_function(function: Callable[P, R]) -> Callable[P, R]:
+def array_function[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Mark a pure function that runs on each leaf's real arrays, unfused: for matrix work.
 
     It returns an array that broadcasts to the leaf's shape, or a tuple of those and of `Summary`

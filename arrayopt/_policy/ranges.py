@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -136,7 +136,7 @@ class Elements(Interval):
             return super().read(name, value)
         try:
             array = to_numpy(value).astype(float, casting="same_kind")
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise TypeError(self.refusal(name, value)) from None
         for extreme in (array.min(), array.max()) if array.size else ():
             super().read(f"an entry of {name}", float(extreme))
@@ -211,12 +211,12 @@ class Instance(Range):
 
 NOT_NEGATIVE = Interval(0, math.inf, "[)")
 
-Rate: TypeAlias = Annotated[float | Schedule, NOT_NEGATIVE]
-NonNegative: TypeAlias = Rate
-Exponent: TypeAlias = Annotated[float | Schedule, Interval(0, 0.5, "[]")]
-Positive: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "()")]
-Epsilon: TypeAlias = Annotated[float | Schedule, Interval(0, math.inf, "()", guards_division=True)]
-Decay: TypeAlias = Annotated[float | Schedule, Interval(0, 1, "[)")]
-Fraction: TypeAlias = Annotated[float | Schedule, Interval(0, 1, "[]")]
-Count: TypeAlias = Annotated[int, Integers(1)]
-Limit: TypeAlias = Annotated[float | Schedule | None, Interval(0, math.inf, "(]")]
+type Rate = Annotated[float | Schedule, NOT_NEGATIVE]
+type NonNegative = Rate
+type Exponent = Annotated[float | Schedule, Interval(0, 0.5, "[]")]
+type Positive = Annotated[float | Schedule, Interval(0, math.inf, "()")]
+type Epsilon = Annotated[float | Schedule, Interval(0, math.inf, "()", guards_division=True)]
+type Decay = Annotated[float | Schedule, Interval(0, 1, "[)")]
+type Fraction = Annotated[float | Schedule, Interval(0, 1, "[]")]
+type Count = Annotated[int, Integers(1)]
+type Limit = Annotated[float | Schedule | None, Interval(0, math.inf, "(]")]

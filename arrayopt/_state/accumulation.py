@@ -23,7 +23,7 @@ class Held(NamedTuple):
     unit: float = 0.0
     total: float = 0.0
 
-    def adding(self, weight: float, wanted: int) -> tuple[Share, "Held"]:
+    def adding(self, weight: float, wanted: int) -> tuple[Share, Held]:
         """The share of one more gradient, and what is held after it."""
         unit = self.unit or weight
         after = Held(self.gradients + 1, unit, self.total + weight / unit)
@@ -31,7 +31,7 @@ class Held(NamedTuple):
         share = Share(self.gradients > 0, weight / unit, after.total, is_due)
         return share, NOTHING if is_due else after
 
-    def flushing(self) -> tuple[Share, "Held"]:
+    def flushing(self) -> tuple[Share, Held]:
         return Share(True, 0.0, self.total, True), NOTHING
 
 

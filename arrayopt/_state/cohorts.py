@@ -1,12 +1,12 @@
 """How far the leaves of a run have come, and the Python values of their rules."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from .._policy.signature import RuleSignature
 
-Key: TypeAlias = int | str
+type Key = int | str
 """Of a rule's Python values: the number of the cohort that owns them, or the name of a tuner."""
-Values: TypeAlias = tuple[Any, ...] | list[Any]
+type Values = tuple[Any, ...] | list[Any]
 """A tuner's end with its count of steps. Those that were just loaded are a list of plain data."""
 
 
@@ -23,7 +23,7 @@ class Cohort(NamedTuple):
     """Whether they have moved, or else rested, in every step since `State.since`."""
     group: int = 0
 
-    def after(self, elapsed: int) -> "Cohort":
+    def after(self, elapsed: int) -> Cohort:
         return Cohort(*self.counts_after(elapsed), self.key, self.moves, self.group)
 
     def counts_after(self, elapsed: int) -> tuple[int, int | None, int]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -21,7 +21,7 @@ from .accumulation import NOTHING, Held
 from .cohorts import Cohort, Key, Values, plain, share_of_latest
 from .migration import RUN_KEY, migrated
 
-Report: TypeAlias = tuple[Settings, list[Numbers], float | None]
+type Report = tuple[Settings, list[Numbers], float | None]
 """What `stats` needs of the last step: its settings, their numbers, and the gradient's norm."""
 
 
@@ -77,12 +77,12 @@ class State:
         self.plan: object = None
         """What the last step has worked out, for the next one to use again."""
 
-    def copy(self) -> "State":
+    def copy(self) -> State:
         new = State.__new__(State)
         new.__dict__ = vars(self).copy()
         return new
 
-    def successor(self) -> "State":
+    def successor(self) -> State:
         """A copy that a step can change while this state stays as it is."""
         new = self.copy()
         new.stores = [store.successor() for store in self.stores]

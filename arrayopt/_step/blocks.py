@@ -26,7 +26,7 @@ class BlockKind:
         self._programs: dict[bool, Program] = {}
         self._variants: dict[Columns, BlockKind] = {}
 
-    def with_columns(self, columns: Columns) -> "BlockKind":
+    def with_columns(self, columns: Columns) -> BlockKind:
         if columns not in self._variants:
             recipe = self.recipe._replace(columns=tuple(filter(None, columns)))
             self._variants[columns] = BlockKind(self.launchers, self.store, self.tuner, recipe)
@@ -46,13 +46,13 @@ class StepBlock(Block):
         self.kind, self.cohorts, self.program = kind, cohorts, kind.program(len(cohorts) > 1)
         self._split: tuple[list[bool], list[StepBlock]] = [], []
 
-    def halves(self, sides: list[bool]) -> list["StepBlock"]:
+    def halves(self, sides: list[bool]) -> list[StepBlock]:
         """Given the side of a branch that each cohort takes."""
         if sides != self._split[0]:
             self._split = sides, [self._half(sides, side) for side in (True, False)]
         return self._split[1]
 
-    def _half(self, sides: list[bool], side: bool) -> "StepBlock":
+    def _half(self, sides: list[bool], side: bool) -> StepBlock:
         kept = {row: new for new, row in enumerate(r for r, own in enumerate(sides) if own is side)}
         rows = [kept.get(row, ABSENT) for row in memoryview(self.members).cast("i")]
         return StepBlock(self.kind, rows, [self.cohorts[row] for row in kept])

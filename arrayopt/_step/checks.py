@@ -99,7 +99,7 @@ class CheckedCall:
     def columns_of(self, leaf: int) -> tuple[Stream | None, ...]:
         return tuple([operand.stream for operand in self.operands[leaf :: len(self.leaves)]])
 
-    def remember_gradients(self, earlier: "CheckedCall") -> None:
+    def remember_gradients(self, earlier: CheckedCall) -> None:
         """Expect a gradient that is None now to come back as it was, under the same settings."""
         if self.backend is not earlier.backend or self.leaves != earlier.leaves:
             return

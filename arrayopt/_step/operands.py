@@ -60,7 +60,7 @@ class Operands:
         try:
             arrays = self._flatten((params, grads))
             selected = self._convert(arrays, settings) if self._converts else None
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return None
         if self._allocate:
             arrays += self._allocate()

@@ -119,7 +119,7 @@ class Stationarity:
             state = _with_scales_of(run)
         try:
             plan, arrays, state = planned(function, settings, params, grads, state, mode, backend)
-        except (TypeError, ValueError):  # the model may have changed, as after `map_state`
+        except TypeError, ValueError:  # the model may have changed, as after `map_state`
             plan, arrays, state = planned(function, settings, params, grads, State(), mode, backend)
         self._states[function] = state
         return plan.operands, arrays, plan.run(state, arrays, None, (numbers, *inputs))

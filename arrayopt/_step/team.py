@@ -2,9 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class Team:
@@ -20,7 +18,7 @@ class Team:
         self.size: int = self.comm.size if self.is_parallel else 1
         self._shared: BaseException | None = None
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         if not self.is_parallel:
             return [value]
         replies = self.comm.allgather((value, None))
@@ -47,7 +45,7 @@ class Team:
     def all(self, condition: bool) -> bool:
         return all(self.gather(condition))
 
-    def first(self, value: T | None) -> T | None:
+    def first[T](self, value: T | None) -> T | None:
         """The lowest rank's that is not None."""
         return next((each for each in self.gather(value) if each is not None), None)
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from enum import Enum, IntEnum
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from .._arrays.fields import Extent
 from .operations import Operation
 from .passes import Stream
 
-Function: TypeAlias = Callable[..., object]
+type Function = Callable[..., object]
 
 
 class Level(IntEnum):
@@ -83,7 +83,7 @@ class Spill(NamedTuple):
     stream: Stream
 
 
-Op: TypeAlias = (
+type Op = (
     Constant | Input | Pure | Call | Gather | Sum | Pool | Read | RootOfSize | Spill
     | Stream | Operation
 )  # fmt: skip
@@ -99,7 +99,7 @@ class Node:
     """One value. `after` is a node that must be computed first, though it is not an operand."""
 
     def __init__(
-        self, number: int, op: Op, level: Level, operands: tuple["Node", ...], after: "Node | None"
+        self, number: int, op: Op, level: Level, operands: tuple[Node, ...], after: Node | None
     ) -> None:
         self.number, self.op, self.level, self.operands = number, op, level, operands
         self.needs = (after, *operands) if after else operands

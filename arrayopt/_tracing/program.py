@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import FunctionType, TracebackType
-from typing import Any, TypeAlias
+from typing import Any
 
 from .._arrays.types import Array, Write
 from .graph import Function, Origin, Scope
@@ -13,10 +13,10 @@ from .lowering import Line, Lowering, Segment
 from .passes import Pass
 from .trace import Layout, Trace, record
 
-Sides: TypeAlias = tuple[bool, ...]
-Outcome: TypeAlias = tuple[list[Write], Any]
+type Sides = tuple[bool, ...]
+type Outcome = tuple[list[Write], Any]
 """What a run would write, not yet written, and what the function returned."""
-Run: TypeAlias = Generator[tuple[Scope, Sequence[Array]], Sequence[Array] | None, Outcome]
+type Run = Generator[tuple[Scope, Sequence[Array]], Sequence[Array] | None, Outcome]
 
 _PARAMETERS = ["block", "calls", "inputs"]
 

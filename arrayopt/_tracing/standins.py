@@ -26,7 +26,7 @@ def cannot_fuse(what: str, way_out: str) -> NoReturn:
 class StandIn:
     """A node of a trace. Its own names are private, as any other may be a named tuple's field."""
 
-    def __init__(self, trace: "Trace", node: Node) -> None:
+    def __init__(self, trace: Trace, node: Node) -> None:
         self._trace, self._node = trace, node
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Traced:
@@ -41,7 +41,7 @@ class StandIn:
 
 
 def _pure(function: Function, reflected: bool = False) -> Callable[..., Traced]:
-    def method(self: "Scalar", *others: object) -> Traced:
+    def method(self: Scalar, *others: object) -> Traced:
         if any(isinstance(other, Element) for other in others):
             return NotImplemented
         return self._trace.pure(function, *((*others, self) if reflected else (self, *others)))
@@ -87,7 +87,7 @@ class Scalar(StandIn):
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Traced]:
-    def method(self: "Element", *others: Traced) -> Traced:
+    def method(self: Element, *others: Traced) -> Traced:
         return self._trace.apply(name, *((*others, self) if reflected else (self, *others)))
 
     return method
@@ -117,7 +117,7 @@ class Element(StandIn):
     def __invert__(self) -> Traced:
         return self._trace.apply("equal", self._trace.apply("where", self, 1, 0), 0)
 
-    def __pos__(self) -> "Element":
+    def __pos__(self) -> Element:
         return self
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -136,7 +136,7 @@ class Element(StandIn):
     def dtype(self) -> np.dtype[np.floating]:
         return np.dtype(self._trace.layout.shown_dtype)
 
-    def __array_namespace__(self, api_version: str | None = None) -> "RecordingNamespace":
+    def __array_namespace__(self, api_version: str | None = None) -> RecordingNamespace:
         return RecordingNamespace(self._trace)
 
     def __pow__(self, exponent: Traced) -> Traced:
@@ -166,7 +166,7 @@ class RecordingNamespace:
     __name__ = "arrayopt.recording"
     finfo, inf, pi, e = np.finfo, np.inf, np.pi, np.e
 
-    def __init__(self, trace: "Trace") -> None:
+    def __init__(self, trace: Trace) -> None:
         self._trace = trace
 
     def asarray(self, element: Element, *, copy: bool | None = None) -> Element:

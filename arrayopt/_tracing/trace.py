@@ -16,7 +16,7 @@ from .operations import OPERATIONS
 from .passes import Place, Stream
 from .standins import Element, Scalar, StandIn, Summary, cannot_fuse
 
-ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 class Layout(NamedTuple):
@@ -39,7 +39,7 @@ class _Undecided(BaseException):
     """Stops a recording at a branch that has not been taken yet. A rule must not catch it."""
 
 
-def record(function: Callable[["Trace"], object], layout: Layout, sides: Sequence[bool]) -> Graph:
+def record(function: Callable[[Trace], object], layout: Layout, sides: Sequence[bool]) -> Graph:
     """Take these sides of the branches, and stop at any further one."""
     trace = Trace(layout, sides)
     token = ACTIVE.set(trace)

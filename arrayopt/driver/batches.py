@@ -36,7 +36,7 @@ def _length(data: Any, position: int) -> int:
         if isinstance(data, dict | str):
             raise TypeError
         return int(data.shape[0]) if hasattr(data, "shape") else len(data)
-    except (TypeError, IndexError):
+    except TypeError, IndexError:
         raise TypeError(f"argument {position} of minibatches, {data!r:.40}, has no rows") from None
 
 

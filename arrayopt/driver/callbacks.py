@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
+lazy from tqdm.auto import tqdm
+
 from .._arrays.losses import as_loss
 from .._arrays.types import Tree
 from .._policy.policy import ascends, check_policy_argument
@@ -175,8 +177,6 @@ class ProgressBar:
     """What `progress=True` shows."""
 
     def start(self, run: Run) -> None:
-        from tqdm.auto import tqdm
-
         self._bar = tqdm(initial=run.step, total=run.total, unit="step")
 
     def __call__(self, run: Run) -> None:

@@ -59,7 +59,8 @@ class Distance:
         """An element near 0 has no size of its own. One that began large may need all digits."""
         size, travel = np.abs(self._x[block]), np.abs(self._x[block] - self._start[block])
         least = np.maximum(self._least_unit, size * (4 * self._epsilon / self._tolerance))
-        return np.maximum(np.minimum(size, travel), least)
+        units: Vector = np.maximum(np.minimum(size, travel), least)
+        return units
 
     def _all_units(self) -> Vector:
         return np.concatenate([np.empty(0), *map(self._units, self._blocks)])

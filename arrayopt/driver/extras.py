@@ -49,7 +49,7 @@ def _put(holder: Any, key: Any, saved: Any, name: str, check_only: bool) -> None
                 generator.bit_generator.state = saved
             else:
                 generator.set_state(saved)
-        except (TypeError, ValueError, LookupError):
+        except TypeError, ValueError, LookupError:
             raise ValueError(f"its {name} is not a generator of this kind") from None
     elif library := library_of(value):
         if (shape := getattr(saved, "shape", None)) != tuple(value.shape):

@@ -66,7 +66,7 @@ def check_gradient(
         try:
             with np.errstate(all="ignore"):
                 return as_loss(function.loss(model.structure.unflatten(leaves)))
-        except (ArithmeticError, ValueError):  # outside the function's domain
+        except ArithmeticError, ValueError:  # outside the function's domain
             return math.nan
 
     def error_of(i: int, g: Any) -> float:

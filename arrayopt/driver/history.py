@@ -39,7 +39,7 @@ class History:
     def arrays(self) -> dict[str, np.ndarray[Any, Any]]:
         return {name: np.array(values) for name, values in self._columns.items()}
 
-    def trend(self, summary: dict[str, Any]) -> "Trend":
+    def trend(self, summary: dict[str, Any]) -> Trend:
         """Bring up to date a summary that may also cover the steps of earlier calls."""
         first = max(0, summary.get("step", 0) - self.origin)
         for name in ("loss", "grad_norm"):

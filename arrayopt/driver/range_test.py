@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy from matplotlib import pyplot
 
 from .._arrays.types import Tree
 from .._policy.fields import own_copy
@@ -33,8 +34,6 @@ class RangeTest:
 
     def plot(self) -> Any:
         """Draw the loss against the rate, and return the matplotlib figure."""
-        from matplotlib import pyplot
-
         figure, axes = pyplot.subplots(figsize=(6, 3.5), layout="constrained")
         axes.semilogx(self.rates, self.losses)
         axes.axvline(self.lr, color="C1", linestyle="--", label=f"suggested: {self.lr:.2g}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy from matplotlib import pyplot
 
 from .._arrays.types import Tree
 from .._ending import Status
@@ -44,8 +45,6 @@ class Result:
 
     def plot(self) -> Any:
         """Draw the history, and return the matplotlib figure."""
-        from matplotlib import pyplot
-
         titles = {"grad_norm": "gradient norm", "lr": "rate", "tuned_lr": "tuned rate"}
         curves = {
             name: values for name, values in self.history.items() if np.isfinite(values).any()

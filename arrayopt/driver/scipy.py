@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy from scipy.optimize import OptimizeResult
 
 from .._ending import Status
 from .._policy.fields import own_copy
@@ -34,8 +35,6 @@ class ScipyMethod:
         callback: Any = None,
         **options: Any,
     ) -> Any:
-        from scipy.optimize import OptimizeResult
-
         if constraints:
             raise ValueError("this method takes bounds, but no constraints; see the project option")
         for name in options.keys() - set(OPTIONS):

@@ -11,7 +11,7 @@ from .._policy.ranges import Instance
 from .method import Course, Found, Method
 from .packing import Vector
 from .policy import SolverPolicy
-from .problem import Evaluate
+from .problem import Evaluate, Iterate
 from .watch import Outlook
 
 MOST_TRIALS = 60
@@ -52,6 +52,20 @@ class Accelerated(Method[Momentum]):
         # What prox has taken away is a subgradient of its term.
         slope = scaled((memory.free - at.x) / self._rate(memory.length) + at.g)
         return memory, Outlook(slope, self.space.norm(slope), memory.stride, memory.softness)
+
+    def allowed(self, x: Vector) -> Vector:
+        """With almost no step, a prox only projects."""
+        return self._prox(x, 1e-12 * self._length()) if self.policy.prox else super().allowed(x)
+
+    def pull(self, at: Iterate) -> Vector:
+        """The gradient mapping, since a prox or a projection may be what bends the objective."""
+        if not (self.policy.prox or any(group.project for group in self.settings.groups)):
+            return at.g
+        free = at.x - (rate := self._rate(self._length())) * at.g
+        return (free - self._prox(free, rate)) / rate + at.g
+
+    def _length(self) -> float:
+        return float(self.state.solver.memory.length) or 1.0
 
     def _is_still_right(self, course: Course[Momentum]) -> bool:
         free, rate = course.memory.free, self._rate(course.memory.length)

@@ -7,7 +7,7 @@ is the same at every length. A wrong gradient misjudges the loss by the same rat
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from .._ending import Ending, Status, converged
 from .packing import Vector
@@ -62,10 +62,20 @@ class Probe(NamedTuple):
     """The change in the loss that the gradients at its two ends cannot explain."""
 
 
+class Surroundings(Protocol):
+    """What a method knows of the function around an iterate."""
+
+    problem: Problem
+
+    def allowed(self, x: Vector) -> Vector: ...
+    def pull(self, at: Iterate) -> Vector: ...
+
+
 class Prober:
     def __init__(
-        self, problem: Problem, at: Iterate, slope: Vector, noise: float, evaluate: Evaluate
+        self, method: Surroundings, at: Iterate, slope: Vector, noise: float, evaluate: Evaluate
     ) -> None:
+        self._method, self._pull, problem = method, method.pull(at), method.problem
         self._problem, self._space, self._evaluate = problem, problem.space, evaluate
         self._at, self._slope, self._noise = at, slope, noise
         self._longest = max(1e-4, problem.space.epsilon ** (1 / 3))
@@ -127,17 +137,18 @@ class Prober:
     def _probe(self, direction: Vector, length: float) -> Probe | None:
         """Along a direction in the units of `x_scale`. None where the function is not finite."""
         problem, at = self._problem, self._at
-        x = problem.feasible(at.x + problem.scaled(length * direction))
+        x = self._method.allowed(at.x + problem.scaled(length * direction))
         other = problem.iterate(x, *self._evaluate(x))
-        step, change, rise = x - at.x, other.g - at.g, other.smooth - at.smooth
-        first, bend, fall = self._space.dots(
-            (at.g, step), (change, step), (self._slope, problem.unscaled(step))
-        )
+        step, rise = x - at.x, other.smooth - at.smooth
+        first, bend = self._space.dots((at.g, step), (other.g - at.g, step))
         if not math.isfinite(rise + bend):
             return None
-        self._change, excess = change, rise - first - bend / 2
+        self._change, excess = self._method.pull(other) - self._pull, rise - first - bend / 2
         is_explained = abs(excess) <= 0.51 * abs(bend) + self._noise + 1e-3 * abs(first)
-        share = abs(fall) / bend if bend > 0 else math.inf
+        fall, resistance = self._space.dots(
+            (self._slope, problem.unscaled(step)), (self._change, step)
+        )
+        share = abs(fall) / resistance if resistance > 0 else math.inf
         return Probe(length, abs(fall), share, 0.0 if is_explained else excess)
 
 

@@ -95,5 +95,5 @@ def _minimizer(a: Trial, b: Trial, noise: float) -> float:
         root = unit * math.sqrt((bend / unit) ** 2 - (a.slope / unit) * (b.slope / unit))
         root = math.copysign(root, gap)
         return b.length - gap * (b.slope + root - bend) / (b.slope - a.slope + 2 * root)
-    except (ZeroDivisionError, ValueError):  # it has no minimum
+    except ZeroDivisionError, ValueError:  # it has no minimum
         return math.nan

@@ -1,7 +1,7 @@
 """What L-BFGS and FISTA share: the state of a run, and one iteration from it."""
 
 import math
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,13 @@ from .packing import Vector
 from .problem import Evaluate, Iterate, Problem
 from .watch import Outlook, Watch, tolerance_in
 
-Memory = TypeVar("Memory")
 ROUNDING = 100
 """A change in the loss of fewer ulps than this may be rounding."""
 STEPS_TO_CONFIRM = 3
 """Each tries another direction, in which the function may be far softer than in those so far."""
 
 
-class Course(NamedTuple, Generic[Memory]):
+class Course[Memory](NamedTuple):
     """All of a run's state. It is replaced at once, so a step is whole or not begun.
 
     These fields, and those within them, are part of the checkpoint format.
@@ -38,13 +37,13 @@ class Course(NamedTuple, Generic[Memory]):
     """That of the loss, once it has shown more than rounding."""
 
 
-class Found(NamedTuple, Generic[Memory]):
+class Found[Memory](NamedTuple):
     iterate: Iterate
     memory: Memory
     length: float
 
 
-class Method(Generic[Memory]):
+class Method[Memory]:
     """It works on `state.solver`, and is made again whenever the policy or the model changes."""
 
     patience: ClassVar[int]
@@ -75,6 +74,14 @@ class Method(Generic[Memory]):
     ) -> Found[Memory] | None:
         """From a course that has been reviewed. It changes nothing, and may follow `way_on`."""
         raise NotImplementedError
+
+    def allowed(self, x: Vector) -> Vector:
+        """The nearest point that the function may be given."""
+        return self.problem.feasible(x)
+
+    def pull(self, at: Iterate) -> Vector:
+        """A gradient whose changes show all of the curvature."""
+        return at.g
 
     def _is_still_right(self, course: Course[Memory]) -> bool:
         """Whether the memory holds under the present options, at the same loss and gradient."""
@@ -160,7 +167,7 @@ class Method(Generic[Memory]):
     ) -> Ending | tuple[Found[Memory], float]:
         """Why the run is over; or else a step after all, with the noise that is now known."""
         (slope, norm, *_), watch, noise = self._latest, course.watch, self._noise(course)
-        prober = Prober(self.problem, course.at, slope, noise, evaluate)
+        prober = Prober(self, course.at, slope, noise, evaluate)
         ending, seen, way_on = prober.diagnosis(watch)
         if not norm:
             return ending

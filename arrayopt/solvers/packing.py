@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,8 +14,8 @@ from .._arrays.trees import pair_flattener
 from .._arrays.types import Array, Tree
 from .._policy.settings import Settings
 
-Vector: TypeAlias = Array
-Frozen: TypeAlias = Sequence[Array | None]
+type Vector = Array
+type Frozen = Sequence[Array | None]
 """An entry for each leaf, of which those of the frozen leaves are used."""
 
 

@@ -32,10 +32,10 @@ class Pairs(NamedTuple):
     """Multiplies gradients, so that their squares stay in range."""
 
     @classmethod
-    def empty(cls, space: Space, memory: int) -> "Pairs":
+    def empty(cls, space: Space, memory: int) -> Pairs:
         return _unused(space.zeros(2 * memory, space.size), 1.0)
 
-    def cleared(self, unit: float) -> "Pairs":
+    def cleared(self, unit: float) -> Pairs:
         """The rows serve again, but each is written before it is read."""
         return _unused(self.rows, unit)
 
@@ -44,7 +44,7 @@ class Pairs(NamedTuple):
         """The row for the s of the pair that is being added."""
         return 2 * (self.kept % len(self.sy))
 
-    def facing(self, space: Space, q: Vector) -> tuple["Pairs", float]:
+    def facing(self, space: Space, q: Vector) -> tuple[Pairs, float]:
         """For another gradient, with its square."""
         if not self.kept:
             return self, space.dot(q, q)
@@ -53,7 +53,7 @@ class Pairs(NamedTuple):
 
     def learnt(
         self, space: Space, rows: Array, q: Vector, y_is_change: bool
-    ) -> tuple["Pairs", float, float, float]:
+    ) -> tuple[Pairs, float, float, float]:
         """With the pair that `rows` now has in place of the oldest; q·q; ‖s‖; and s·s/s·y.
 
         If y is the change in q, its products are the changes in q's, which spares a sweep.

@@ -1,7 +1,7 @@
 """The user's function together with the policy's options, on vectors."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from .._arrays.leaves import projected_leaf
 from .._arrays.types import Array
@@ -9,7 +9,7 @@ from .._step.constraints import Constraints
 from .packing import Frozen, Vector
 from .space import Pair, Space
 
-Evaluate: TypeAlias = Callable[[Vector], tuple[float, Vector]]
+type Evaluate = Callable[[Vector], tuple[float, Vector]]
 """Gives the user's loss and gradient."""
 
 

@@ -3,7 +3,7 @@
 import math
 from functools import reduce
 from operator import add
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,9 @@ from .._policy.settings import Settings
 from .._step.team import Team
 from .packing import Packing, Vector
 
-Numbers: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
+type Numbers = np.ndarray[Any, np.dtype[np.float64]]
 """A few, on the host."""
-Pair: TypeAlias = tuple[Vector, Vector]
-Sums = TypeVar("Sums", float, Numbers)
+type Pair = tuple[Vector, Vector]
 
 
 class Space(Packing):
@@ -60,7 +59,7 @@ class Space(Packing):
         joined = self.xp.concat([self.xp.reshape(each, (-1,)) for each in sums])
         return self._over_ranks(self.library.to_numpy(joined).astype(float))
 
-    def _over_ranks(self, own: Sums) -> Sums:
+    def _over_ranks[Sums: (float, Numbers)](self, own: Sums) -> Sums:
         return reduce(add, self.team.gather(own)) if self.team.is_sharded else own
 
     def dot(self, a: Vector, b: Vector) -> float:

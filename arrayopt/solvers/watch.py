@@ -47,7 +47,7 @@ class Watch(NamedTuple):
     near: int = 0
     """The steps in a row that have seemed to be within the tolerance."""
 
-    def after(self, problem: Problem, at: Iterate, outlook: Outlook) -> "Watch":
+    def after(self, problem: Problem, at: Iterate, outlook: Outlook) -> Watch:
         first, size, elements, steps, path, softest, least_value, least_norm, idle, near = self
         slope, norm, stride, softness = outlook
         fading = 1 - 32 / (160 + steps)  # a long run shows its softest direction seldom

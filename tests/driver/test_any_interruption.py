@@ -126,7 +126,7 @@ class Trouble:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             yield
-        except (Crash, KeyboardInterrupt):
+        except Crash, KeyboardInterrupt:
             if self.kind == "SIGKILL":  # nothing is saved after that
                 survivor.replace(file) if survivor.exists() else file.unlink(missing_ok=True)
 

@@ -153,7 +153,7 @@ def test_groups_give_a_logistic_regression_with_a_free_intercept(solver):
         loss = np.sum(np.logaddexp(0, scores) - labels * scores)
         return loss, {"w": A.T @ errors, "b": errors.sum(), "fixed": None}
 
-    model = LogisticRegression(C=0.5, l1_ratio=1, solver="saga", tol=1e-10, max_iter=10**5)
+    model = LogisticRegression(alpha=2, l1_ratio=1, solver="saga", tol=1e-10, max_iter=10**5)
     model.set_params(random_state=0).fit(A, labels)
     policy = solver(l1=2, groups={"b": {"l1": 0}, "fixed": {"frozen": True}})
     result = solve(fun, {"w": ZEROS, "b": 0.0, "fixed": np.ones(1)}, policy)
@@ -221,3 +221,18 @@ def test_fista_takes_fewer_gradients_than_the_textbook_at_the_exact_step():
         x, y, t, by_hand = new, new + (t - 1) / next_t * (new - x), next_t, by_hand + 1
     solve(recording(least_squares, points), ZEROS, ao.FISTA(l1=4))
     assert 0 < np.argmax(abs(points - best).max(axis=1) <= 1e-6) < by_hand / 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"project": ao.projections.Ball(5)}, [-3, -4]),
+        ({"prox": lambda x, step: x / (1 + step)}, [-6, -8]),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_fista_converges_where_only_its_term_is_curved(options, expected, dtype):
+    slope = np.array([6, 8], dtype)
+    result = solve(lambda x: (slope @ x, slope), np.array([1, 0], dtype), ao.FISTA(**options))
+    assert result.success
+    assert_close(result.x, np.array(expected), 1e-5)

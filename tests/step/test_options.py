@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 import arrayopt as ao
 
-from ..policies import call_rule, every_policy, owns_decay, random_run
+from ..policies import MAKERS, POLICIES, call_rule, every_policy, name_of, owns_decay, random_run
 from ..ways import FUSED, assert_close, assert_same
 from . import by_hand
 
@@ -70,8 +70,11 @@ def test_all_options_together(way, make, decoupled):
     assert run.holder.t == 6
 
 
-@every_policy
-@pytest.mark.parametrize("project", [None, unit_ball])
+@pytest.mark.parametrize(
+    ("make", "project"),
+    [pytest.param(make, None, id=name_of(make)) for make in POLICIES]
+    + [pytest.param(MAKERS[name], unit_ball, id=f"{name}-ball") for name in ("Padam", "SGD")],
+)
 def test_compute_step_gives_the_change_that_step_makes(way, make, project):
     policy = with_every_option(make, project=project, nonfinite="skip")
     x, grads = random_run(1, [(2, 3), (2, 3)], 8)

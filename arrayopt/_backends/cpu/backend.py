@@ -19,6 +19,8 @@ from .jit import NativeCode, NativeFunction
 from .launch import Job, launcher
 from .numpy_abi import address_of
 from .vectors import VECTOR_BYTES
+lazy from .copying import NativeStager
+lazy from .mirror import Mirror
 
 ROOT_COST = 3
 """An element of a pass with a general power takes as long as this many of another."""
@@ -95,16 +97,12 @@ class LlvmBackend(Backend):
         return native_reader(expected, table.addresses, overlaps)
 
     def stager(self, staged: Mapping[int, Staged], table: Table) -> Stager:
-        from .copying import NativeStager  # most programs never need it
-
         return NativeStager(self.library, staged, table.addresses)
 
     def mirror(self, like: list[Array]) -> Callable[[list[Array]], list[Array]] | None:
         size = sum(array.nbytes for array in like)
         if size < max(FEWEST_BYTES_TO_MIRROR, BYTES_TO_MIRROR_AN_ARRAY * len(like)):
             return None
-        from .mirror import Mirror
-
         return Mirror(like)
 
     def empty(self, like: Leaf) -> Array:

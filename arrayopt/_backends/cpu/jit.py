@@ -6,14 +6,12 @@ import os
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from llvmlite import binding
 
 from ..._arrays.types import Array
 from .numpy_abi import address_of
-
-T = TypeVar("T")
 
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-compilation
@@ -22,7 +20,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-comp
     )
 
 
-def once(make: Callable[[], T]) -> Callable[[], T]:
+def once[T](make: Callable[[], T]) -> Callable[[], T]:
     """Like `functools.cache`, which would let two threads make one each."""
     cached = functools.cache(make)
 
@@ -34,7 +32,7 @@ def once(make: Callable[[], T]) -> Callable[[], T]:
 
 
 @functools.cache
-def _host() -> "functools.partial[Any]":
+def _host() -> functools.partial[Any]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return functools.partial(
@@ -67,7 +65,7 @@ class NativeCode:
             self._engine = binding.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
 
-    def function(self, name: str) -> "NativeFunction":
+    def function(self, name: str) -> NativeFunction:
         with _lock:
             return NativeFunction(self, self._engine.get_function_address(name))
 
