@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, cast
 
-import optree
-
-from ._arrays.leaves import is_writable
+from ._arrays.leaves import Model, is_writable
 from ._arrays.libraries import NUMPY
+from ._arrays.trees import map_leaves
 from ._arrays.types import Array, Tree
 from ._backends.select import backend_name
 from ._ending import Ending
@@ -19,9 +18,9 @@ from ._policy.policy import Policy, check_policy_argument, unwrapped
 from ._policy.ranges import NOT_NEGATIVE, Choice, Integers
 from ._policy.settings import settings_of
 from ._state import editing
-from ._state.state import State
+from ._state.state import Record, State
 from ._state.state_dict import checked_state
-from ._step.checks import CHANGE, STEP, UPDATE, Mode
+from ._step.modes import CHANGE, STEP, UPDATE, Mode
 from ._step.parallel import Parallel
 from ._step.stationarity import Stationarity
 from ._step.step import FLUSH, take_step
@@ -99,7 +98,7 @@ class Optimizer:
         """
         if not self.held:
             return params
-        absent = optree.tree_map(lambda _: None, cast(Tree, params))
+        absent = map_leaves(lambda _: None, params)
         mode = STEP if is_writable(params) else UPDATE
         return cast(Params, self._advance(params, absent, mode, lr, FLUSH))
 
@@ -208,7 +207,9 @@ class Optimizer:
     @property
     def ending(self) -> Ending | None:
         """Why the last `step` of `LBFGS` or `FISTA` has left the parameters as they were, if so."""
-        return getattr(self._state.plan, "ending", None)
+        method: Any = self._state.plan
+        is_current = getattr(method, "settings", None) is settings_of(self.policy)
+        return method.ending if is_current and method.records == self._state.records else None
 
     @property
     def skipped(self) -> int:
@@ -258,7 +259,7 @@ class Optimizer:
     @property
     def state(self) -> Mapping[str, Any]:
         """For each leaf's path, a named tuple of its live state arrays."""
-        return LeafStates(self._state.records, self._state.arrays)
+        return LeafStates(self._state.records, self._state.shown_arrays)
 
     @property
     def stats(self) -> dict[str, float]:
@@ -274,9 +275,24 @@ class Optimizer:
 
     def map_state(self, path: str, function: Callable[[Array], Array]) -> None:
         """Replace each of a leaf's state arrays by `function` of it, to crop, pad or rotate."""
-        fields = settings_of(self.policy, may_be_stale=True).group_of(path).fields
         with self._holding(to_edit=True):
+            rule = self._state.records.get(path, Record()).rule
+            fields = settings_of(self.policy, may_be_stale=True).group_of(path, rule).fields
             editing.map_arrays(self._state, path, function, fields)
+
+    def add(self, path: str) -> None:
+        """Admit a new leaf, or a branch of them, at the next step. Its state starts afresh."""
+        with self._holding(to_edit=True):
+            editing.admit(self._state, path)
+
+    def leaves_by_group(self, params: Tree) -> dict[Any, list[str]]:
+        """Return the paths that each key of `groups` takes, and under None those that are left."""
+        model, keys = Model(params), [None, *(unwrapped(self.policy)[0].groups or ())]
+        found: dict[Any, list[str]] = {key: [] for key in keys}
+        groups = settings_of(self.policy).assign(model.paths, model.given)
+        for path, group in zip(model.paths, groups, strict=True):
+            found[keys[group]].append(path)
+        return found
 
     def reset(self, path: str | None = None) -> None:
         """Forget one leaf's state and count, or the whole run."""

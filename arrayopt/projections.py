@@ -152,6 +152,10 @@ class Orthogonal(_Projection):
         return left @ right
 
 
+def is_built_in(project: object) -> bool:
+    return isinstance(project, _Projection)
+
+
 def needs_whole_arrays(project: object) -> bool:
     """Whether it is known to give a wrong result for a piece of an array."""
     return isinstance(project, _Projection) and getattr(project, "axis", None) is None

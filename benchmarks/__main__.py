@@ -10,6 +10,7 @@ SECTIONS = [
     "tuning",
     "steps",
     "interfaces",
+    "models",
     "scaling",
     "options",
     "catalogue",

@@ -13,9 +13,10 @@ import pytest
 import arrayopt as ao
 
 ROOT = Path(__file__).parents[1]
-MODULES = [module.name for module in pkgutil.walk_packages(ao.__path__, "arrayopt.")]
+MODULES = {module.name for module in pkgutil.walk_packages(ao.__path__, "arrayopt.")}
+MODULES -= {"arrayopt.torch"}
 PAGES = [
-    page
+    pytest.param(page, marks=[pytest.mark.frameworks] * (page.name == "torch-and-jax.md"))
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
     if "```python" in page.read_text()
 ]

@@ -13,12 +13,16 @@ from .rows import Rows, is_sparse
 from .types import Array, Indices
 
 
-def _from_scipy(leaf: Leaf, matrix: Any) -> Rows:
+def _from_matrix(leaf: Leaf, matrix: Any) -> Rows:
     if matrix.shape != leaf.shape:
         raise ValueError(
             f"{leaf_name(leaf.path, 'grads')} has shape {matrix.shape}, but "
             f"{leaf_name(leaf.path)} has shape {leaf.shape}"
         )
+    if hasattr(matrix, "sparse_dim"):  # torch's, which for an embedding holds whole rows
+        matrix = matrix.to_sparse_coo()
+        matrix = matrix if matrix.sparse_dim() == 1 else matrix.to_dense().to_sparse(1)
+        return Rows(matrix._indices()[0], matrix._values())
     entries = matrix.tocoo()
     indices, position = np.unique(entries.coords[0], return_inverse=True)
     values = np.zeros((len(indices), *leaf.shape[1:]), entries.dtype)
@@ -42,7 +46,7 @@ def _checked_indices(leaf: Leaf, given: Any) -> Indices:
 
 def compact(library: Library, leaf: Leaf, given: Any) -> tuple[Indices, Array]:
     """Check a sparse gradient. Return its rows, sorted and distinct, and a dense copy of theirs."""
-    rows = given if isinstance(given, Rows) else _from_scipy(leaf, given)
+    rows = given if isinstance(given, Rows) else _from_matrix(leaf, given)
     indices, tail = _checked_indices(leaf, rows.indices), leaf.shape[1:]
     values = as_gradient(library, leaf, rows.values)
     name = f"the values of {leaf_name(leaf.path, 'grads')}"

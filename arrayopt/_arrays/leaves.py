@@ -1,17 +1,17 @@
 """The checks on each parameter, gradient and option array. Every back end relies on these."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import optree
 
 from .dtypes import PARAMETER_DTYPES, PARTS, dtype_name, state_dtype
 from .errors import leaf_name
-from .libraries import NUMPY, Library, library_of
+from .labels import conformed, is_labelled, relabelled
+from .libraries import NUMPY, Library, library_of, to_numpy
 from .rows import is_sparse
-from .trees import pair_flattener, paths_of
+from .trees import flatten, leaves_of, pair_flattener, paths_of
 from .types import Array, Device, Tree
 
 _NUMBER_DTYPES = ("float", "bfloat", "int", "uint")
@@ -40,8 +40,9 @@ class Model:
     """A tree of parameters, flattened and checked for reading."""
 
     def __init__(self, params: Tree) -> None:
-        self.given, self.structure = optree.tree_flatten(params)
+        self.given, self.structure = flatten(params)
         self.paths = paths_of(self.structure)
+        self.has_labels = any(map(is_labelled, {type(x): x for x in self.given}.values()))
         self.library = library = _model_library(self.paths, self.given)
         self.arrays = [
             as_parameter(library, path, False, value)
@@ -51,10 +52,19 @@ class Model:
             _describe(library, *each) for each in zip(self.paths, self.arrays, strict=True)
         ]
 
+    def entries(self, tree: Tree) -> list[Any]:
+        """Each leaf's, in a tree with the same paths."""
+        both = pair_flattener(self.structure, self.paths, tree)
+        return both((self.structure.unflatten(self.given), tree))[len(self.given) :]
+
     def gradients(self, grads: Tree) -> list[Any]:
-        """Each leaf's, as given."""
-        flatten = pair_flattener(self.structure, self.paths, grads)
-        return flatten((self.structure.unflatten(self.given), grads))[len(self.given) :]
+        """Each leaf's, as given, but for the order of its labels and for its unit."""
+        given = self.entries(grads)
+        return list(map(conformed, self.paths, self.given, given)) if self.has_labels else given
+
+    def like(self, arrays: Iterable[Array]) -> Tree:
+        """A tree of new values, with the containers and the types of the parameters."""
+        return self.structure.unflatten(map(like_parameter, self.given, arrays))
 
 
 def _model_library(paths: Sequence[str], params: Sequence[Any]) -> Library:
@@ -73,11 +83,12 @@ def as_parameter(library: Library, path: str, in_place: bool, value: Any) -> Arr
     if type(value) is np.ndarray and library is NUMPY and (value.flags.writeable or not in_place):
         return value
     _refuse_mask(value, leaf_name(path))
+    value = np.asarray(value) if is_labelled(value) and not library_of(value) else value
     is_array = library_of(value) is not None
     if not is_array and not isinstance(value, float | int | complex | np.number):
         raise TypeError(
             f"{leaf_name(path)} is a {type(value).__name__}; params must be an array, or lists, "
-            "tuples and dicts of arrays"
+            "tuples, dicts and dataclasses of arrays"
         )
     if is_array and library_of(value) is not library:
         raise TypeError(f"{leaf_name(path)} is not a {library.name} array")
@@ -94,15 +105,17 @@ def as_parameter(library: Library, path: str, in_place: bool, value: Any) -> Arr
 
 
 def is_writable(params: Tree) -> bool:
-    leaves = optree.tree_leaves(params)
+    leaves = leaves_of(params)
     return all((library := library_of(x)) and library.is_writable(x) for x in leaves)
 
 
 def like_parameter(given: Any, result: Array) -> Any:
     """Undo `as_parameter`: give a result the type of the parameter that it replaces."""
-    if isinstance(given, np.ndarray):
-        return given.__array_wrap__(np.asarray(result, dtype=given.dtype), None, False)
-    return result if library_of(given) else type(given)(result)
+    if type(given) is np.ndarray:
+        return np.asarray(result, given.dtype)
+    if is_labelled(given):
+        return relabelled(given, result)
+    return result if library_of(given) else type(given)(to_numpy(result))
 
 
 def _describe(library: Library, path: str, x: Array) -> Leaf:
@@ -121,8 +134,8 @@ def as_gradient(library: Library, leaf: Leaf, value: Any) -> Array:
     """Return a gradient as a plain array of `library`, on its parameter's device."""
     if type(value) is np.ndarray and library is NUMPY:
         return value
-    source = library_of(value)
-    if not source and is_sparse(value):
+    source = library_of(value := conformed(leaf.path, None, value))
+    if is_sparse(value):
         raise TypeError(f"{leaf_name(leaf.path, 'grads')} is sparse where a dense array is needed")
     if source and "cupy" in (source.name, library.name):
         _refuse_transfer(library, leaf, source, value)

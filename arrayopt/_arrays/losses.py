@@ -11,8 +11,11 @@ from .types import Tree
 
 _FLOAT64, _REAL = np.float64, (float, np.floating, numbers.Real)  # the quickest tests come first
 
-OUTSIDE_THE_DOMAIN = ArithmeticError, ValueError
-"""At a point of our own choosing these count as NaN. `math.log` and `cholesky` raise them."""
+
+def is_outside_the_domain(error: Exception) -> bool:
+    """At a point of our own choosing these count as NaN. `math.log` and `cholesky` raise them."""
+    is_singular = type(error).__name__.endswith("LinAlgError")  # torch's is a RuntimeError
+    return is_singular or isinstance(error, ArithmeticError | ValueError)
 
 
 def as_loss(value: Any) -> float:

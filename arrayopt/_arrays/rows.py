@@ -22,4 +22,7 @@ class Rows:
 
 
 def is_sparse(value: Any) -> bool:
-    return isinstance(value, Rows) or hasattr(type(value), "tocoo")
+    """Whether it is `Rows`, one of SciPy's sparse arrays, or a sparse tensor of torch's."""
+    if hasattr(kind := type(value), "sparse_dim"):
+        return bool(value.sparse_dim())
+    return isinstance(value, Rows) or hasattr(kind, "tocoo")

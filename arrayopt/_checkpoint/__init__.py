@@ -6,9 +6,10 @@ from .._arrays.types import Tree
 from .._optimizer import Optimizer
 from .._policy.policy import Policy
 from .._policy.settings import settings_of
+from .._state.migration import RUN_KEY
 from .._state.state_dict import checked_state
 from . import archive
-from .values import Decoder, Encoder, UserCodeError
+from .values import Decoder, Encoder, UserCodeError, without_classes
 
 FORMAT, VERSION = "arrayopt", 2
 
@@ -23,13 +24,16 @@ def save(file: archive.File, opt: Optimizer, params: Tree = None) -> None:
         raise TypeError(f"expected an Optimizer to save, got a {type(opt).__name__}")
     encoder = Encoder()
     with opt._holding():  # NumPy's arrays are written from where they are
+        run = (state := opt._state.__getstate__(copy=False))[RUN_KEY]
+        if "minimize" in run["extra"]:  # which holds copies of the parameters
+            run["extra"] = run["extra"] | {"minimize": without_classes(run["extra"]["minimize"])}
         header = {
             "format": FORMAT,
             "version": VERSION,
             "policy": encoder.encode(opt.policy, "policy", allow_code=True),
             "backend": opt._backend,
-            "state": encoder.encode(opt._state.__getstate__(copy=False), "state"),
-            "params": encoder.encode(params, "params"),
+            "state": encoder.encode(state, "state"),
+            "params": encoder.encode(without_classes(params), "params"),
         }
         archive.write(file, header, encoder.arrays)
 

@@ -6,10 +6,15 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import optree
 
 from .. import projections, rules, schedules
 from .._arrays.dtypes import dtype_name
+from .._arrays.labels import is_labelled
 from .._arrays.libraries import library_of, to_numpy
+from .._arrays.nodes import PARAMS, is_constant, is_record
+from .._arrays.trees import flatten
+from .._arrays.types import Tree
 from .._policy.fields import Checked, fields_of, same_value
 from .._policy.policy import OPTIONS, Policy
 from .._policy.ranges import is_array
@@ -75,6 +80,25 @@ class Encoder:
             raise TypeError(f"{where} is not a plain array of numbers")
         self.arrays[name] = array
         return {tag: name}
+
+
+def without_classes(params: Tree, is_in_record: bool = False) -> Tree:
+    """Parameters as a file holds them, since it can name no class or function of the user's.
+
+    Any other object is left for the encoder to refuse, unless it is a setting of a dataclass.
+    """
+
+    def plain(node: Any) -> Any:
+        if is_record(node):
+            children, _, names, _ = optree.tree_flatten_one_level(node, namespace=PARAMS)
+            return {k: without_classes(each, True) for k, each in zip(names, children, strict=True)}
+        if is_constant(node):
+            is_value = type(node) in _PLAIN or isinstance(node, np.generic | range)
+            return None if not is_value and (is_in_record or callable(node)) else node
+        return np.asarray(node) if is_labelled(node) and not library_of(node) else node
+
+    nodes, structure = flatten(params, is_leaf=lambda node: is_record(node) or is_constant(node))
+    return structure.unflatten(map(plain, nodes))
 
 
 class Decoder:

@@ -16,6 +16,7 @@ from .direct import as_state
 from .fields import Checked, same_value
 from .ranges import Averaging, Bounds, Choice, Count, Elements, Instance, Limit, Rate, Scales
 from .reach import reach_of
+from .selection import Key
 from .signature import signature_of
 
 WHOLE_MODEL_OPTIONS = ("nonfinite", "accumulate", "clip_norm", "groups")
@@ -47,7 +48,8 @@ class Policy(Checked):
     - `project`: a function from an array to the nearest allowed one, as in `ao.projections`.
     - `average`: keep an average of the iterates, with a decay or "uniform".
 
-    `groups` maps glob patterns over paths to a dict of other values, or to another policy.
+    `groups` maps glob patterns over paths, or functions of `(path, array)`, to a dict of other
+    values or to another policy.
     """
 
     maximize: bool = False
@@ -63,7 +65,7 @@ class Policy(Checked):
     bounds: Annotated[tuple[Any, Any] | None, Bounds()] = None
     project: Annotated[Callable[[Array], Array] | None, Instance(Callable, "a function")] = None
     average: Annotated[float | Schedule | Literal["uniform"] | None, Averaging(0, 1, "()")] = None
-    groups: Annotated[dict[str, Any] | None, Instance(dict, "a dict keyed by patterns")] = None
+    groups: Annotated[dict[Any, Any] | None, Instance(dict, "a dict keyed by patterns")] = None
 
     rule: ClassVar[Callable[..., tuple[Array, Any]]]
     searches: ClassVar[bool] = False
@@ -182,12 +184,12 @@ def _resolved(policy: Policy) -> list[Policy]:
     return [inner, *(group_policy(inner, pattern)[0] for pattern in inner.groups or ())]
 
 
-def group_policy(policy: Policy, pattern: str) -> tuple[Policy, Wrapper | None]:
+def group_policy(policy: Policy, pattern: Key) -> tuple[Policy, Wrapper | None]:
     """The policy that one entry of `policy.groups` stands for, and the entry's own wrapper."""
     entry = (policy.groups or {})[pattern]
     try:
-        if not isinstance(pattern, str):
-            raise TypeError("a pattern must be a string")
+        if not (isinstance(pattern, str) or callable(pattern)):
+            raise TypeError("a key must be a string, or a function of a path and an array")
         if isinstance(entry, dict):
             return _overridden(policy, entry), None
         check_policy_argument(entry, "a group")

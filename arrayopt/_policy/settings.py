@@ -11,10 +11,10 @@ from .._arrays.fields import Extent
 from .._arrays.types import Array, cached
 from .fields import IMMUTABLE, fields_of, same_value
 from .outside import watcher_of
-from .patterns import Patterns
 from .policy import OPTIONS, Policy, group_policy, unwrapped
 from .ranges import Interval, Range, is_array
 from .reach import Switches, reach_of
+from .selection import Key, Selector
 from .signature import Setting, is_switch, settings_in, signature_of
 
 Numbers = list[Any]
@@ -55,14 +55,16 @@ def _settings_read(kind: type[Policy], wrapper: type[Policy] | None) -> list[tup
 
 
 class Group:
-    """The settings of the leaves that one pattern takes or, with no pattern, of all others."""
+    """The settings of the leaves that one key of `groups` takes or, with no key, of all others."""
 
-    def __init__(self, outer: Policy, wrapper: Policy | None, pattern: str | None) -> None:
-        policy, own_wrapper = (outer, None) if pattern is None else group_policy(outer, pattern)
+    def __init__(
+        self, outer: Policy, wrapper: Policy | None, key: Key | None, label: str | None
+    ) -> None:
+        policy, own_wrapper = (outer, None) if key is None else group_policy(outer, key)
         wrapper, kind = own_wrapper or wrapper, type(policy)
-        entry = {} if pattern is None else (outer.groups or {})[pattern]
+        entry = {} if key is None else (outer.groups or {})[key]
         inherits = isinstance(entry, dict)
-        self.pattern, self.inherits_rate = pattern, inherits and "lr" not in entry
+        self.pattern, self.inherits_rate = label, inherits and "lr" not in entry
         self.averages = policy.average is not None or kind.offset_to_average is not None
         self.bounds = policy.bounds or (None, None)
         limits = zip(("low", "high"), self.bounds, strict=True)
@@ -100,7 +102,7 @@ class Group:
         """The numbers that are a schedule, or a 0-d array that may be changed in place."""
         switches, numbers = self._sort_settings(policy, wrapper)
         self.numbers: Numbers = list(numbers.values())
-        name = self.rule.name if inherits else f"{pattern}:{self.rule.name}"
+        name = self.rule.name if inherits else f"{label}:{self.rule.name}"
         self.tuner = name if self.reach.spans_model else None
         """Groups with the same tuner pool their sums, and share their Python values."""
         self.static = StaticSettings(
@@ -139,11 +141,12 @@ class Settings:
 
     def __init__(self, given: Policy) -> None:
         policy, wrapper = unwrapped(given)
-        patterns = list(policy.groups or ())
-        self.groups = [Group(policy, wrapper, pattern) for pattern in (None, *patterns)]
+        self.selector = Selector(keys := list(policy.groups or ()))
+        labelled = zip((None, *keys), (None, *self.selector.labels), strict=True)
+        self.groups = [Group(policy, wrapper, *each) for each in labelled]
         self.first_alike = _find_alike(self.groups)
         """For each group, the first with the same static settings and tuner."""
-        self.key = patterns, [(group.static, group.tuner) for group in self.groups]
+        self.key = keys, [(group.static, group.tuner) for group in self.groups]
         """All that a plan depends on."""
         self.numbers = [group.numbers for group in self.groups]
         self.accumulate, self.nonfinite = int(policy.accumulate), policy.nonfinite
@@ -163,7 +166,6 @@ class Settings:
         self.has_x_scale = any(group.has_x_scale for group in self.groups)
         self.has_schedules = any(group.schedules for group in self.groups)
         self.has_arrays = self.has_schedules or any(group.arrays for group in self.groups)
-        self._patterns = Patterns(patterns) if patterns else None
         self._views = _live_views(given)
         self._contents = [*chain(*self._views)]
         self._revisions = {w: w.revision() for group in self.groups for w in group.watchers}
@@ -192,31 +194,22 @@ class Settings:
                 numbers[0] = self._fields["lr"].range.read("lr", lr)
         return results
 
-    def decay_of(self, path: str, numbers: list[Numbers]) -> float | str | None:
+    def decay_of(self, path: str, last_group: int, numbers: list[Numbers]) -> float | str | None:
         """The `average` option of a leaf's group, unless its rule keeps an average of its own."""
-        static = self.groups[i := self._matching(path)[0]].static
+        candidates = self.selector.candidates(path)
+        static = self.groups[i := last_group if last_group in candidates else candidates[-1]].static
         if static.policy_type.offset_to_average:
             return None
         values = dict(static.switches) | dict(zip(static.numbers, numbers[i], strict=True))
         return cast(float | str | None, values[Setting("average")])
 
-    def group_of(self, path: str) -> Group:
-        return self.groups[self._matching(path)[0]]
+    def group_of(self, path: str, rule: str) -> Group:
+        """With no array to test: of the groups that the leaf may have, one with its rule."""
+        groups = [self.groups[i] for i in self.selector.candidates(path)]
+        return next((group for group in groups if group.rule_name == rule), groups[-1])
 
-    def _matching(self, path: str) -> list[int]:
-        """The first pattern that matches wins."""
-        return [*(1 + i for i in self._patterns.matching(path)), 0] if self._patterns else [0]
-
-    def assign(self, paths: Sequence[str]) -> list[int]:
-        """The group of each path. A pattern that matches no leaf is a mistake."""
-        if not self._patterns:
-            return [0] * len(paths)
-        matches = list(map(self._matching, paths))
-        for i in sorted(set(range(len(self.groups))).difference(*matches)):
-            shown = ", ".join(map(repr, paths[:10])) + (", ..." if len(paths) > 10 else "")
-            pattern = self.groups[i].pattern
-            raise ValueError(f"groups[{pattern!r}] matches no leaf; the paths are {shown}")
-        return [own[0] for own in matches]
+    def assign(self, paths: Sequence[str], arrays: Sequence[Array]) -> list[int]:
+        return self.selector.assign(paths, arrays)
 
 
 def _find_alike(groups: Sequence[Group]) -> list[int]:

@@ -27,11 +27,20 @@ def forget(state: State, path: str) -> None:
     _replace(state, path, Record(), {})
 
 
+def admit(state: State, path: str) -> None:
+    if not isinstance(path, str):
+        raise TypeError(f"add takes a path, such as 'layers/2', and not {type(path).__name__}")
+    if state.records.get(path, Record()).dtype:
+        raise ValueError(f"{path!r} is there already; use reset to give it fresh state")
+    if state.records:  # the first step takes any model
+        _replace(state, path, Record(), {})
+
+
 def map_arrays(
     state: State, path: str, function: Callable[[Array], Array], fields: Mapping[str, StateField]
 ) -> None:
     record, shape = _record(state, path), None
-    arrays = state.arrays(path).copy()
+    arrays = state.shown_arrays(path).copy()
     for name, old in arrays.items():
         if (field := fields.get(name, ELEMENTWISE)).extent is Extent.ANY:
             raise ValueError(f"the state's {name!r} is not kept for each element; use reset")

@@ -10,7 +10,7 @@ import optree
 
 from .._arrays.dtypes import state_dtype
 from .._arrays.errors import leaf_name
-from .._arrays.leaves import Leaf, Model, like_parameter, projected_leaf
+from .._arrays.leaves import Leaf, Model, projected_leaf
 from .._arrays.libraries import library_of, to_numpy
 from .._arrays.types import Array, Tree
 from .._backends.store import Store
@@ -74,6 +74,10 @@ class State:
         self.extra: dict[str, Any] = {}
         self.solver: Any = None
         """The state of L-BFGS or FISTA, which spans the model. It is plain data once loaded."""
+        self.bridge: Any = None
+        """What shows the last step's arrays to the kernels, if they are not plain ones."""
+        self.originals: tuple[list[str], list[Array]] | None = None
+        """While it does so, the paths and the parameters as they were given."""
         self.plan: object = None
         """What the last step has worked out, for the next one to use again."""
 
@@ -89,7 +93,14 @@ class State:
         return new
 
     def __getitem__(self, path: str) -> Any:
-        return LeafStates(self.records, self.arrays)[path]
+        return LeafStates(self.records, self.shown_arrays)[path]
+
+    def shown_arrays(self, path: str) -> dict[str, Array]:
+        """In the library of the parameters, even if the steps ran on views of them."""
+        arrays, views = self.arrays(path), self.bridge and self.bridge.views
+        if not views or path in self.pending:
+            return arrays
+        return dict(zip(arrays, views.wrapped(list(arrays.values())), strict=True))
 
     def arrays(self, path: str) -> dict[str, Array]:
         """The live ones."""
@@ -133,7 +144,8 @@ class State:
         model, settings = Model(params), self._settings(policy)
         self.check_fits(model.leaves)
         results, library = [], model.library
-        for leaf, x, given in zip(model.leaves, model.arrays, model.given, strict=True):
+        groups = settings.assign(model.paths, model.given) if settings else []
+        for i, (leaf, x) in enumerate(zip(model.leaves, model.arrays, strict=True)):
             _, averaged, rested, *_ = self.cohort(leaf.path)
             if averaged:
                 average = library.adopt(self.arrays(leaf.path)["average"], leaf.device)
@@ -143,11 +155,11 @@ class State:
                         average = average + share_of_latest(rested, averaged + rested, decay) * lead
                 x = library.adopt(average, leaf.device)
             x = library.astype(x, leaf.dtype, copy=True)
-            if averaged and settings and (project := settings.group_of(leaf.path).project):
+            if averaged and settings and (project := settings.groups[groups[i]].project):
                 with library.on(leaf.device):
                     x = library.astype(projected_leaf(library, project, x), leaf.dtype, copy=True)
-            results.append(like_parameter(given, x))
-        return model.structure.unflatten(results)
+            results.append(x)
+        return model.like(results)
 
     def _settings(self, policy: Policy | None) -> Settings | None:
         if policy is not None:
@@ -167,15 +179,21 @@ class State:
         """That of a leaf's average, at the last step."""
         if isinstance(self.report, dict):
             return self.loaded_decays.get(path)
-        return self.report[0].decay_of(path, self.report[1])
+        return self.report[0].decay_of(path, self.cohort(path).group, self.report[1])
 
     def check_fits(self, leaves: Sequence[Leaf]) -> None:
         """Refuse parameters other than those that this state was made for."""
         known, advice = self.records.copy(), "; see reset and map_state, or start a new optimizer"
+        added = tuple(f"{path}/" for path, record in known.items() if not record.dtype)
         for leaf in leaves if known else ():
-            name, before = leaf_name(leaf.path), known.pop(leaf.path, None)
-            if before is None:
-                raise ValueError(f"{name} was not there at earlier steps{advice}")
+            name = leaf_name(leaf.path)
+            if not (
+                before := known.pop(leaf.path, Record() if leaf.path.startswith(added) else None)
+            ):
+                raise ValueError(
+                    f"{name} was not there at earlier steps; announce it with "
+                    f"opt.add({leaf.path!r}), or start a new optimizer"
+                )
             if before.shape not in (None, leaf.shape):
                 raise ValueError(f"{name} has shape {leaf.shape}, but had {before.shape}{advice}")
             if before.dtype not in (None, leaf.dtype):

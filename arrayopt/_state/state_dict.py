@@ -23,7 +23,7 @@ def checked_state(
         state.__setstate__(saved, copy, settings.accumulate)
         _check_counts(state)
         for path, record in state.records.items():
-            if record.rule == (group := settings.group_of(path)).rule_name:
+            if record.rule == (group := settings.group_of(path, record.rule)).rule_name:
                 typed_values(state.values[state.cohort(path).key], group.rule)
         if extra := saved.keys() - state.records.keys() - {RUN_KEY}:
             raise ValueError(f"it has no record of {min(extra)!r}")
@@ -32,7 +32,7 @@ def checked_state(
         raise ValueError(f"this is not a whole state_dict of arrayopt: {cause}") from None
 
     for path, record in state.records.items():
-        group = settings.group_of(path)
+        group = settings.group_of(path, record.rule)
         record.check_rule(path, group.rule_name, state.cohort(path).steps)
         _check_arrays(path, record, state.pending[path], group)
     if state.records and current.records:

@@ -1,7 +1,6 @@
 """Checks one call's arguments in full, and notes what later calls must look like."""
 
 from collections.abc import Callable
-from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from .._arrays.compaction import as_dense, compact
 from .._arrays.dtypes import dtype_name, itemsize, part_dtype, precision
 from .._arrays.errors import leaf_name
 from .._arrays.leaves import Leaf, Model
+from .._arrays.libraries import library_of
 from .._arrays.overlap import footprint
 from .._arrays.rows import is_sparse
 from .._arrays.trees import pair_flattener
@@ -18,22 +18,14 @@ from .._backends.reader import Expected
 from .._backends.select import backend_for
 from .._policy.settings import Settings
 from .._tracing.passes import Place, Stream
+from .bridge import NeedsBridge, needs_bridge
+from .modes import READ, STEP, Mode
 
 X, G, OUT = "x", "g", "out"
 """The columns of a step's table, beside one for each option that is an array."""
 MOST_KNOWN_OPERANDS = 4096
 
 Convert = Callable[[object], Array]
-
-
-class Mode(Enum):
-    STEP = "parameters and state change in place"
-    UPDATE = "parameters and state are made anew"
-    CHANGE = "state changes in place, and the change to the parameters is returned"
-    READ = "nothing changes"
-
-
-STEP, UPDATE, CHANGE, READ = Mode  # looking up an enum's member is slow
 
 
 class Operand(NamedTuple):
@@ -54,12 +46,20 @@ class CheckedCall:
     """`operands` come a column at a time. No reference to the caller's arrays is kept."""
 
     def __init__(
-        self, params: Tree, grads: Tree, settings: Settings, mode: Mode, backend: str | None
-    ):
-        model = Model(params)
+        self, params: Tree, grads: Tree, settings: Settings, mode: Mode, backend: str | None,
+        originals: tuple[list[str], list[Array]] | None,
+    ):  # fmt: skip
+        if needs_bridge(model := Model(params), settings, backend):
+            raise NeedsBridge
+        shown = dict(zip(*originals, strict=True)) if originals else None
         self.mode, self.library, self.leaves = mode, model.library, model.leaves
         self.structure, self.backend = model.structure, backend_for(model.library, backend)
-        self.paths, self.groups = model.paths, settings.assign(model.paths)
+        self.paths, self.groups = (
+            model.paths,
+            settings.assign(
+                model.paths, [shown[path] for path in model.paths] if shown else model.given
+            ),
+        )
         self.flatten = pair_flattener(model.structure, model.paths, grads)
         self.options = sorted({key for i in set(self.groups) for key in settings.groups[i].arrays})
         self.operands: list[Operand] = []
@@ -79,7 +79,8 @@ class CheckedCall:
             self.leaves[i] = self.leaves[i]._replace(order="C")
 
         for i, leaf in enumerate(self.leaves):
-            in_place = self.mode is STEP and not frozen[i]
+            is_idle_number = grads[i] is None and not library_of(params[i])
+            in_place = self.mode is STEP and not (frozen[i] or is_idle_number)
             convert = partial(leaves.as_parameter, library, leaf.path, in_place)
             self._add(X, leaf, params[i], convert, is_unused=frozen[i])
         for i, leaf in enumerate(self.leaves):

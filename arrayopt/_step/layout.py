@@ -67,6 +67,8 @@ def _store(
         return earlier
     store = backend.store(leaves, group.fields)
     for slot, leaf in enumerate(leaves) if state.records else ():
+        if leaf.path not in state.records:  # it is on a branch that was added
+            continue
         is_own_rule = state.records[leaf.path].rule == group.rule_name
         for name, array in state.arrays(leaf.path).items():
             if is_own_rule or name in OPTION_FIELDS:

@@ -16,7 +16,8 @@ from .._backends.backend import Table
 from .._backends.reader import CHANGED, MAY_OVERLAP, MISSING, MOVED, Expected
 from .._backends.stager import Staged
 from .._policy.settings import Settings
-from .checks import CHANGE, OUT, STEP, UPDATE, CheckedCall, G, X
+from .checks import OUT, CheckedCall, G, X
+from .modes import CHANGE, STEP, UPDATE
 
 
 class Operands:

@@ -17,7 +17,7 @@ from .._policy.ranges import NOT_NEGATIVE
 from .._policy.settings import settings_of
 from .._state.commit import signals_deferred
 from .._state.state import State
-from .checks import Mode
+from .modes import Mode
 from .ranks import Ranks
 from .step import FLUSH, take_step
 
@@ -63,7 +63,7 @@ class Parallel:
         weight = NOT_NEGATIVE.read("weight", weight)
         library, given = model.library, model.gradients(grads)
         own: dict[int, Any] = {}
-        for i, group in enumerate(settings.assign(model.paths)):
+        for i, group in enumerate(settings.assign(model.paths, model.given)):
             if weight and given[i] is not None and not settings.groups[group].static.frozen:
                 own[i] = checked_dense(library, model.leaves[i], given[i])
         start = [] if self._has_compared_replicas else model.arrays

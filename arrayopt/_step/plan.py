@@ -12,8 +12,9 @@ from .._state.state import State
 from .._tracing.graph import Function
 from .._tracing.program import Outcome
 from .blocks import BlockKind, Blocks, form_blocks
-from .checks import CHANGE, UPDATE, CheckedCall, Mode
+from .checks import CheckedCall
 from .layout import lay_out
+from .modes import CHANGE, UPDATE, Mode
 from .operands import Operands
 from .options import Recipe
 from .pooling import run_blocks
@@ -90,7 +91,7 @@ def planned(
         and not state.pending
         and (arrays := plan.operands.load(params, grads, settings))
     ):
-        call = CheckedCall(params, grads, settings, mode, backend)
+        call = CheckedCall(params, grads, settings, mode, backend, state.originals)
         if type(plan) is Plan and (plan.key, plan.mode) == (settings.key, mode):
             call.remember_gradients(plan.operands.call)
         plan = Plan(settings, Operands(call))

@@ -1,8 +1,11 @@
 """What a policy's options say of a point. This is recorded and run like a step, to share them."""
 
+import contextlib
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from .._arrays.dtypes import precision
 from .._arrays.types import Array, Traced, Tree
@@ -11,11 +14,11 @@ from .._policy.settings import settings_of
 from .._state.commit import commit
 from .._state.state import Record, State
 from .._tracing.graph import Function
-from .._tracing.program import Outcome
-from .checks import CHANGE, OUT, READ, UPDATE, G, Mode
-from .operands import Operands
+from .bridge import NeedsBridge, bridged
+from .checks import OUT, G
+from .modes import CHANGE, READ, UPDATE, Mode
 from .options import Options
-from .plan import planned
+from .plan import Plan, planned
 from .slopes import gradient_mapping, penalised
 
 
@@ -71,58 +74,65 @@ class Stationarity:
 
     def __init__(self, backend: str | None) -> None:
         self._backend, self._states = backend, dict[Function, State]()
+        self._holders = defaultdict[Function, State](State)
+        """Of each function's bridge, which outlasts a change of the scales."""
         self._scales_seen: dict[Function, tuple[object, ...]] = {}
 
     def holds(self, policy: Policy, run: State, params: Tree, grads: Tree, gtol: float) -> bool:
-        outcomes = self._run(count_too_large, READ, policy, run, params, grads, gtol)[2]
-        return not any(count for _, count in outcomes)
+        return not self._run(count_too_large, READ, policy, run, params, grads, gtol)
 
     def penalty(self, policy: Policy, run: State, params: Tree) -> float:
-        outcomes = self._run(sum_penalties, READ, policy, run, params, params)[2]
-        return float(sum(own for _, own in outcomes))
+        return float(self._run(sum_penalties, READ, policy, run, params, params))
 
     def gradient(self, policy: Policy, run: State, params: Tree, grads: Tree) -> Tree:
-        return self._tree(store_projected_gradient, policy, run, params, grads)
+        return self._run(store_projected_gradient, CHANGE, policy, run, params, grads)
 
     def option(self, name: str, policy: Policy, run: State, params: Tree) -> Tree:
         """Its value for each element, after groups, broadcasting and rounding."""
-        return self._tree(STORE_OPTION[name], policy, run, params, params)
+        return self._run(STORE_OPTION[name], CHANGE, policy, run, params, params)
 
     def feasible(self, policy: Policy, run: State, params: Tree) -> Tree:
         if not any(group.is_bounded or group.project for group in settings_of(policy).groups):
             return params
-        operands, arrays = self._stored(store_feasible_point, UPDATE, policy, run, params, params)
-        return operands.results(params, arrays, has_unmoved=True)
-
-    def _tree(
-        self, function: Function, policy: Policy, run: State, params: Tree, grads: Tree
-    ) -> Tree:
-        operands, arrays = self._stored(function, CHANGE, policy, run, params, grads)
-        return operands.call.structure.unflatten(arrays[operands.table.first_result :])
-
-    def _stored(
-        self, function: Function, mode: Mode, policy: Policy, run: State, params: Tree, grads: Tree
-    ) -> tuple[Operands, list[Array]]:
-        operands, arrays, outcomes = self._run(function, mode, policy, run, params, grads)
-        operands.delivering(arrays, self._states[function].resting())
-        commit([write for writes, _ in outcomes for write in writes])
-        return operands, arrays
+        return self._run(store_feasible_point, UPDATE, policy, run, params, params)
 
     def _run(
         self, function: Function, mode: Mode, policy: Policy, run: State,
         params: Tree, grads: Tree, *inputs: object,
-    ) -> tuple[Operands, list[Array], list[Outcome]]:  # fmt: skip
-        settings, state = settings_of(policy), self._states.get(function) or State()
+    ) -> Any:  # fmt: skip
+        """The sum that the function returns under `READ`, and else the tree that it stores."""
+        settings, holder = settings_of(policy), self._holders[function]
         numbers = settings.at(run.t, None) if settings.has_schedules else settings.numbers
         backend = self._backend if mode is READ else "array-api"
         if settings.has_x_scale and self._has_new_scales(function, run):
-            state = _with_scales_of(run)
-        try:
-            plan, arrays, state = planned(function, settings, params, grads, state, mode, backend)
-        except TypeError, ValueError:  # the model may have changed, as after `map_state`
-            plan, arrays, state = planned(function, settings, params, grads, State(), mode, backend)
-        self._states[function] = state
-        return plan.operands, arrays, plan.run(state, arrays, None, (numbers, *inputs))
+            self._states[function] = _with_scales_of(run)
+
+        def plainly(params: Tree, grads: Tree) -> Any:
+            def plan_from(state: State) -> tuple[Plan, list[Array], State]:
+                state.originals = holder.originals
+                try:
+                    return planned(function, settings, params, grads, state, mode, backend)
+                finally:
+                    state.originals = None
+
+            try:
+                plan, arrays, state = plan_from(self._states.get(function) or State())
+            except TypeError, ValueError:  # the model may have changed, as after `map_state`
+                plan, arrays, state = plan_from(State())
+            self._states[function], state.originals, operands = state, None, plan.operands
+            outcomes = plan.run(state, arrays, None, (numbers, *inputs))
+            if mode is READ:
+                return sum(own for _, own in outcomes)
+            operands.delivering(arrays, state.resting())
+            commit([write for writes, _ in outcomes for write in writes])
+            if mode is UPDATE:
+                return operands.results(params, arrays, has_unmoved=True)
+            return operands.call.structure.unflatten(arrays[operands.table.first_result :])
+
+        with contextlib.suppress(NeedsBridge):
+            if not holder.bridge:
+                return plainly(params, grads)
+        return bridged(plainly, params, grads, holder, settings, mode, backend)
 
     def _has_new_scales(self, function: Function, run: State) -> bool:
         """A leaf's first step, a load and an edit all replace one of these."""

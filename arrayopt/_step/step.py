@@ -1,6 +1,7 @@
 """Taking a step: `init` and `update`, and the path that `Optimizer` shares with them."""
 
 import math
+from typing import Any
 
 from .._arrays.leaves import Model
 from .._arrays.libraries import NUMPY
@@ -12,7 +13,8 @@ from .._state.cohorts import Key, Values
 from .._state.commit import commit
 from .._state.state import State
 from .._tracing.program import Outcome
-from .checks import UPDATE, Mode
+from .bridge import NeedsBridge, bridged
+from .modes import UPDATE, Mode
 from .plan import Plan, planned
 from .ranks import Ranks
 from .recipe import step_leaf
@@ -28,6 +30,8 @@ def take_step(
 ) -> Tree:  # fmt: skip
     """Advance `state`, and return the tree that `mode` asks for. Only the commit changes either."""
     settings, t = settings_of(policy), state.t
+    if state.bridge and not state.originals:
+        return _bridged_step(policy, params, grads, state, mode, backend, lr, weight, ranks)
     # Schedules are user code, so they run before any address is read.
     numbers = settings.at(t, lr) if settings.has_schedules or lr is not None else settings.numbers
     if state.lr_factor != 1.0:
@@ -40,7 +44,10 @@ def take_step(
             held.flushing() if weight is FLUSH else held.adding(weight, settings.accumulate)
         )
         is_due = share.is_due
-    plan, arrays, source = planned(step_leaf, settings, params, grads, state, mode, backend)
+    try:
+        plan, arrays, source = planned(step_leaf, settings, params, grads, state, mode, backend)
+    except NeedsBridge:
+        return _bridged_step(policy, params, grads, state, mode, backend, lr, weight, ranks)
     operands = plan.operands
     inputs = numbers, source.values, share, t - source.since, state.may_overflow
     try:
@@ -80,6 +87,16 @@ def take_step(
     return operands.results(params, arrays, bool(unmoved)) if operands.delivers else params
 
 
+def _bridged_step(
+    policy: Policy, params: Tree, grads: Tree, state: State,
+    mode: Mode, backend: str | None, *rest: Any,
+) -> Tree:  # fmt: skip
+    def run(params: Tree, grads: Tree) -> Tree:
+        return take_step(policy, params, grads, state, mode, backend, *rest)
+
+    return bridged(run, params, grads, state, settings_of(policy), mode, backend)
+
+
 def _with_rates_scaled(numbers: list[Numbers], factor: float, floor: float) -> list[Numbers]:
     return [[max(lr * factor, min(lr, floor)), *rest] for lr, *rest in numbers]
 
@@ -99,7 +116,7 @@ def _merged(outcomes: list[Outcome]) -> Outcome:
 def init(policy: Policy, params: Tree) -> State:
     """Check `params`, and return the state of a run that has taken no step."""
     check_policy_argument(policy, "init")
-    settings_of(policy).assign(Model(params).paths)
+    settings_of(policy).assign((model := Model(params)).paths, model.given)
     return State()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._checkpoint import archive, save
-from .._checkpoint.values import Encoder
+from .._checkpoint.values import Encoder, without_classes
 from .._policy.fields import same_value
 from .._policy.ranges import NOT_NEGATIVE, Choice, Integers
 from .._step.team import Team
@@ -117,7 +117,7 @@ class FileKeeper:
         else:
             self.before_batch()
         Encoder().encode(self._record["extra"], "extra")  # to refuse now what a file cannot hold
-        Encoder().encode(loop.point.x, "x0")
+        Encoder().encode(without_classes(loop.point.x), "x0")
         self._first_marker, self._position = self._marker(), loop.progress.position
         for target in targets:
             target.step = loop.run.step

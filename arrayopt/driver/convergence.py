@@ -156,9 +156,9 @@ class Distance:
         return self._flat(x) if self._scale is None else self._flat(x) / self._scale
 
     def _flat(self, tree: Tree) -> Vector:
-        arrays = self._model.gradients(tree)
+        arrays = self._model.entries(tree)
         if self._is_sample:
-            largest = heapq.nlargest(4, arrays, key=lambda array: math.prod(array.shape))
+            largest = heapq.nlargest(4, arrays, key=lambda array: math.prod(np.shape(array)))
             arrays = [to_numpy(array).flat[:BLOCK] for array in largest]
         parts = [np.ravel(to_numpy(array)) for array in arrays]
         parts = [part.view(part.real.dtype) for part in parts]
@@ -175,4 +175,4 @@ class Distance:
             values = (part.view(complex) if leaf.parts == 2 else part).reshape(leaf.shape)
             values = values.astype(state_dtype(leaf.dtype), order=leaf.order, copy=False)
             arrays.append(library.astype(library.adopt(values, leaf.device), leaf.dtype))
-        return self._model.structure.unflatten(arrays)
+        return self._model.like(arrays)

@@ -12,6 +12,7 @@ from .._arrays import leaves as _leaves
 from .._arrays.compaction import checked_dense
 from .._arrays.dtypes import EPSILONS, PARTS, dtype_name, part_dtype
 from .._arrays.errors import leaf_name
+from .._arrays.labels import is_labelled
 from .._arrays.libraries import library_of, to_numpy
 from .._arrays.losses import as_loss
 from .._arrays.types import Tree
@@ -47,7 +48,16 @@ def check_gradient(
         library.astype(array, complex_ if leaf.dtype in PARTS else real)
         for array, leaf in zip(model.arrays, model.leaves, strict=True)
     ]
-    function = UserFunction(fun, jac, args, x := model.structure.unflatten(xs))
+    # Labels give their dtype to what takes them on.
+    types = [
+        given.astype(x.dtype) if is_labelled(given) else x if library_of(given) else given
+        for given, x in zip(model.given, xs, strict=True)
+    ]
+
+    def widened(arrays: list[Any]) -> Tree:
+        return model.structure.unflatten(map(_leaves.like_parameter, types, arrays))
+
+    function = UserFunction(fun, jac, args, x := widened(xs))
     loss, grads = function.loss_and_grads(x, ())
     grads = model.gradients(copy_of(grads))  # the function may use its buffer again
     if not np.isfinite(loss):
@@ -65,7 +75,7 @@ def check_gradient(
         leaves = [*xs[:i], library.adopt(moved, model.leaves[i].device), *xs[i + 1 :]]
         try:
             with np.errstate(all="ignore"):
-                return as_loss(function.loss(model.structure.unflatten(leaves)))
+                return as_loss(function.loss(widened(leaves)))
         except ArithmeticError, ValueError:  # outside the function's domain
             return math.nan
 

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import optree
 
-from .._arrays.libraries import library_of
-from .._arrays.losses import OUTSIDE_THE_DOMAIN, as_loss, given_gradient, loss_and_grads
+from .._arrays.libraries import NUMPY, library_of
+from .._arrays.losses import as_loss, given_gradient, is_outside_the_domain, loss_and_grads
+from .._arrays.nodes import NUMBERS
+from .._arrays.trees import leaves_of, map_leaves
 from .._arrays.types import Tree
 from .._step.team import Team
 from .feeds import NO_BATCH, Batch
 from .points import copier, copy_of, dense_gradients, is_finite
-
-Errors = tuple[type[Exception], ...]
 
 
 class UserFunction:
@@ -51,6 +50,10 @@ class UserFunction:
         """As the user gave it."""
         value = self._fun(self._copy(x), *self._args)
         return value[0] if self._jac is True else value
+
+
+def _not_a_number(x: Any) -> Any:
+    return (library_of(x) or NUMPY).plain(x) * math.nan
 
 
 def _shaped(gradient: Any, shape: tuple[int, ...]) -> Any:
@@ -89,17 +92,22 @@ class Objective:
     def __init__(self, loss_and_grads: Any, team: Team, maxfev: float = math.inf) -> None:
         self._loss_and_grads, self.team = loss_and_grads, team
         self.count, self.maxfev = 0, maxfev
+        self.forgiven = ""
+        """The last error that counted as NaN."""
 
-    def evaluate(self, point: Point, batch: Batch, forgiven: Errors = ()) -> None:
+    def evaluate(self, point: Point, batch: Batch, forgives: bool = False) -> None:
         point.batch = point.grads = None  # so that its memory can serve the next gradient
         self.count += 1
         try:
             if weight := batch.weight:
                 loss, point.grads = self._loss_and_grads(point.x, batch.arguments)
             else:
-                loss, point.grads = None, optree.tree_map(lambda _: None, point.x)
-        except forgiven:
-            loss, point.grads = math.nan, optree.tree_map(lambda x: x * math.nan, point.x)
+                loss, point.grads = None, map_leaves(lambda _: None, point.x)
+        except Exception as error:
+            if not (forgives and is_outside_the_domain(error)):
+                raise
+            self.forgiven = repr(error)
+            loss, point.grads = math.nan, map_leaves(_not_a_number, point.x)
         point.own_loss, point.own_weight, point.is_detached = loss, weight, False
         if self.team.is_parallel:
             loss, weight = self.team.loss(loss, weight)
@@ -114,11 +122,11 @@ class Objective:
 
     def probe(self, x: Tree) -> Point:
         """At a place of our own choosing, which may be outside the function's domain."""
-        self.evaluate(point := Point(x), NO_BATCH, OUTSIDE_THE_DOMAIN)
+        self.evaluate(point := Point(x), NO_BATCH, forgives=True)
         return point
 
     def has_finite_gradient(self, point: Point) -> bool:
         return self.team.all(is_finite(dense_gradients(point.x, point.grads)))
 
     def has_gradient(self, point: Point) -> bool:
-        return self.team.any(bool(optree.tree_leaves(point.grads)))
+        return self.team.any(bool(leaves_of(point.grads, NUMBERS)))

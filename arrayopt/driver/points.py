@@ -7,23 +7,43 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optree
 
 from .._arrays.compaction import checked_dense
 from .._arrays.dtypes import dtype_name, itemsize
+from .._arrays.labels import is_labelled
 from .._arrays.leaves import Model
 from .._arrays.libraries import NUMPY, library_of, to_numpy
+from .._arrays.nodes import NUMBERS, is_record
 from .._arrays.overlap import NOWHERE, Overlaps, footprint
+from .._arrays.rows import is_sparse
+from .._arrays.trees import flatten, leaves_of, map_leaves, paths_of
 from .._arrays.types import Array, Tree
 from .._backends.select import backend_for
 
 
 def starting_point(x0: Tree) -> Tree:
-    """A checked copy, in which a list of numbers or an integer array is an array of floats."""
-    model = Model(optree.tree_map(_as_floats, x0, is_leaf=_is_vector))
+    """A checked copy, in which a list of numbers or an integer array is an array of floats.
+
+    So is a lone number, except in a dataclass, where it is as likely to be a setting.
+    """
+    given, structure = flatten(x0, NUMBERS, lambda node: _is_vector(node) or is_record(node))
+    model = Model(structure.unflatten(map(_as_floats, given)))
     if len(model.paths) > 1:
-        _refuse_tied(model.paths, optree.tree_leaves(x0, is_leaf=_is_vector))
-    return model.structure.unflatten(map(_copy, model.arrays))
+        given, structure = flatten(x0, NUMBERS, _is_vector)
+        _refuse_tied(paths_of(structure), given)
+    copies = map(_copy, model.given)
+    return model.structure.unflatten(
+        _copy(array) if is_lone else own
+        for array, own, is_lone in zip(model.arrays, copies, _lone_numbers(model), strict=True)
+    )
+
+
+def _lone_numbers(model: Model) -> list[bool]:
+    """For each leaf, whether it is a number that is in no dataclass."""
+    parts = flatten(model.structure.unflatten(model.given), is_leaf=is_record)[0]
+    counts = [len(leaves_of(part)) if is_record(part) else 1 for part in parts]
+    flags = zip(parts, counts, strict=True)
+    return [isinstance(part, numbers.Number) for part, count in flags for _ in range(count)]
 
 
 def _is_vector(node: Any) -> bool:
@@ -32,8 +52,10 @@ def _is_vector(node: Any) -> bool:
 
 
 def _as_floats(leaf: Any) -> Any:
-    if isinstance(leaf, list | tuple | int | np.integer) or hasattr(leaf, "iloc"):
-        leaf = np.asarray(leaf)
+    if isinstance(leaf, list | tuple | int | np.integer) and not is_record(leaf):
+        leaf = leaf if isinstance(leaf, bool) else np.asarray(leaf)
+    if is_labelled(leaf):
+        return leaf.astype(float) if np.asarray(leaf).dtype.kind in "iu" else leaf
     library = library_of(leaf)
     if library and dtype_name(leaf).startswith(("int", "uint")):
         return library.xp.astype(leaf, library.widest_float(library.device(leaf)))
@@ -52,14 +74,14 @@ def _refuse_tied(paths: list[str], leaves: list[Any]) -> None:
 
 
 def _copy(leaf: Any) -> Any:
-    if library := library_of(leaf):
+    if (library := library_of(leaf)) and not (is_labelled(leaf) or is_sparse(leaf)):
         return library.astype(library.plain(leaf), dtype_name(leaf), copy=True)
     return copy.deepcopy(leaf)
 
 
 def copy_of(tree: Tree) -> Tree:
     """Of parameters or gradients, with the same dtypes and memory orders."""
-    return _copy_array(tree) if type(tree) is np.ndarray else optree.tree_map(_copy, tree)
+    return _copy_array(tree) if type(tree) is np.ndarray else map_leaves(_copy, tree)
 
 
 _copy_array = np.ndarray.__copy__
@@ -67,9 +89,10 @@ _copy_array = np.ndarray.__copy__
 
 def copier(x: Tree) -> Callable[[Tree], Tree]:
     """A quicker `copy_of`, for trees like `x`."""
-    leaves, structure = optree.tree_flatten(x)
-    each = _copy_array if type(leaves[0]) is np.ndarray else _copy
-    if mirror := backend_for(library_of(leaves[0]) or NUMPY, None).mirror(leaves):
+    leaves, structure = flatten(x)
+    is_numpy = all(type(leaf) is np.ndarray for leaf in leaves)
+    each = _copy_array if is_numpy else _copy
+    if mirror := is_numpy and backend_for(NUMPY, None).mirror(leaves):
         return lambda tree: structure.unflatten(mirror(structure.flatten_up_to(tree)))
     if structure.is_leaf():
         return each
@@ -77,10 +100,10 @@ def copier(x: Tree) -> Callable[[Tree], Tree]:
 
 
 def restored(saved: Tree, like: Tree) -> Tree:
-    """New arrays with the values of `saved`, and the containers, library and devices of `like`."""
+    """New arrays with the values of `saved`, and the containers, types and devices of `like`."""
     source, model = Model(saved), Model(like)
     arrays, library = dict(zip(source.paths, source.arrays, strict=True)), model.library
-    return model.structure.unflatten(
+    return model.like(
         library.astype(library.adopt(arrays[leaf.path], leaf.device), leaf.dtype, copy=True)
         for leaf in model.leaves
     )
@@ -91,11 +114,11 @@ def shapes_of(x: Tree) -> dict[str, tuple[int, ...]]:
 
 
 def is_finite(tree: Tree) -> bool:
-    return all((library_of(x) or NUMPY).is_finite(x) for x in optree.tree_leaves(tree))
+    return all((own := library_of(x) or NUMPY).is_finite(own.plain(x)) for x in leaves_of(tree))
 
 
 def largest_entry(x: Tree) -> float:
-    sizes = (np.abs(to_numpy(each)).max(initial=0) for each in optree.tree_leaves(x))
+    sizes = (np.abs(to_numpy(each)).max(initial=0) for each in leaves_of(x))
     return float(np.max([0, *sizes]))
 
 

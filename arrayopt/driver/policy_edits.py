@@ -8,6 +8,7 @@ from .._arrays.libraries import to_numpy
 from .._checkpoint.values import Encoder
 from .._policy.fields import Checked
 from .._policy.policy import Policy
+from .._policy.selection import label_of
 
 
 def described(policy: Policy) -> dict[str, str]:
@@ -23,7 +24,8 @@ def _text(value: Any, is_listed: bool = True) -> str:
     if isinstance(value, Checked):
         return type(value).__name__ + ("" if is_listed else _text(value.get_params(deep=False)))
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{k}: {_text(entry, False)}" for k, entry in value.items()) + "}"
+        entries = (f"{label_of(k, i)}: {_text(value[k], False)}" for i, k in enumerate(value))
+        return "{" + ", ".join(entries) + "}"
     if isinstance(value, list | tuple):
         return "(" + ", ".join(_text(entry, False) for entry in value) + ")"
     if hasattr(value, "shape") and not isinstance(value, numbers.Real):

@@ -6,12 +6,11 @@ from typing import Any
 
 from .._arrays.errors import NonFiniteError
 from .._arrays.leaves import Model
-from .._arrays.losses import OUTSIDE_THE_DOMAIN
 from .._arrays.types import Tree
 from .._ending import Ending
 from .._optimizer import Optimizer
-from ..solvers.attach import attached, is_current
-from ..solvers.diagnosis import STATIONARY
+from ..solvers.attach import attached, idle_numbers, is_current
+from ..solvers.diagnosis import STATIONARY, with_error
 from ..solvers.method import Method
 from ..solvers.packing import Vector
 from .feeds import NO_BATCH
@@ -45,14 +44,11 @@ class SearchingSolver:
         if (method := self._method) and is_current(method, optimizer):
             return method
         model = Model(point.x)
-        method = attached(optimizer, model, self.objective.team)
-        space, self._absent = method.space, [None] * len(model.leaves)
-        self._frozen = method.problem.frozen = space.frozen_in(model)
+        method = attached(optimizer, model, self.objective.team, idle_numbers(model, point.grads))
+        (space := method.space).borrow(model)
         with space.library.on(space.device):
-            if not space.equal(
-                x := space.vector(model.arrays), inside := method.problem.bounded(x)
-            ):
-                point.x = space.tree(x := inside, self._frozen)
+            if not space.equal(x := space.vector(model.arrays), method.problem.bounded(x)):
+                point.x = space.tree(x := method.problem.bounded(x))
                 self.objective.evaluate(point, NO_BATCH)
             self._own_losses[point.loss] = point.own_loss
             method.begin(x, point.loss, space.read(self._mean(point)))
@@ -66,22 +62,23 @@ class SearchingSolver:
         objective, trial, space = self.objective, self._trial, self._method.space  # type: ignore[union-attr]
         if objective.count >= objective.maxfev:
             raise _OutOfEvaluations
-        trial.x = space.tree(x, self._frozen)
-        objective.evaluate(trial, NO_BATCH, OUTSIDE_THE_DOMAIN)
-        grads = trial.grads
-        if objective.team.is_parallel:
-            self._own_losses[trial.loss], grads = trial.own_loss, self._mean(trial)
+        trial.x = space.tree(x)
+        objective.evaluate(trial, NO_BATCH, forgives=True)
+        self._own_losses[trial.loss] = trial.own_loss
+        # Where the loss is not finite, the gradient may be anything.
+        gradient = space.read(self._mean(trial)) if math.isfinite(trial.loss) else x * math.nan
         trial.x = trial.grads = None
-        return trial.loss, space.read(grads)
+        return trial.loss, gradient
 
     def _mean(self, point: Point) -> Tree:
-        return self.optimizer.mean_gradient(point.x, point.grads)
+        is_parallel = self.objective.team.is_parallel
+        return self.optimizer.mean_gradient(point.x, point.grads) if is_parallel else point.grads
 
     def _show(self, method: Method[Any]) -> None:
-        (x, loss, gradient), point, tree = method.at[:3], self.point, method.space.tree
+        (x, loss, gradient), point, space = method.at[:3], self.point, method.space
         own = self._own_losses.get(loss, loss) if self.objective.team.is_parallel else loss
         self._own_losses = {loss: own}
-        point.x, point.grads = tree(x, self._frozen), tree(gradient, self._absent)
+        point.x, point.grads = space.tree(x), space.gradient_tree(gradient)
         point.loss, point.own_loss, point.is_detached = loss, own, True
 
     def step(self) -> Ending | None:
@@ -90,7 +87,8 @@ class SearchingSolver:
             return STATIONARY  # the verdict says more
         try:
             with self.optimizer._lock, method.space.library.on(method.space.device):
-                return method.step(self._evaluate, stops_when_near=self.gtol is None)
+                ending = method.step(self._evaluate, stops_when_near=self.gtol is None)
+            return ending and with_error(ending, self.objective.forgiven)
         except _OutOfEvaluations:
             return None
         finally:

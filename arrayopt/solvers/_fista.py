@@ -34,7 +34,7 @@ class Momentum(NamedTuple):
 class Accelerated(Method[Momentum]):
     """The gradient at the extrapolated point is extrapolated too, which is exact for a quadratic.
 
-    So an iteration takes one evaluation, and the function only sees points that prox has given.
+    So an iteration takes one evaluation, at a point that prox has given.
     """
 
     patience = 50
@@ -59,10 +59,21 @@ class Accelerated(Method[Momentum]):
 
     def pull(self, at: Iterate) -> Vector:
         """The gradient mapping, since a prox or a projection may be what bends the objective."""
-        if not (self.policy.prox or any(group.project for group in self.settings.groups)):
+        if not self._calls_user:
             return at.g
         free = at.x - (rate := self._rate(self._length())) * at.g
         return (free - self._prox(free, rate)) / rate + at.g
+
+    @property
+    def _calls_user(self) -> bool:
+        return bool(self.policy.prox) or any(group.project for group in self.settings.groups)
+
+    def _may_grow(self, course: Course[Momentum], length: float, strain: float) -> bool:
+        """A linear loss sets no limit, but a projection from far away loses the digits of x."""
+        if strain > 1e-3 or not self._calls_user:
+            return True
+        size = max(self.space.norm(course.at.x), course.watch.path) or 1.0
+        return length * self.space.norm(course.at.g) < 10 * size
 
     def _length(self) -> float:
         return float(self.state.solver.memory.length) or 1.0
@@ -104,19 +115,21 @@ class Accelerated(Method[Momentum]):
                 length *= 0.5 if trial < 2 else 0.1 if trial < 8 else 1e-3
                 if trial > 2 and not ss:
                     return None
-            elif 0 <= strain < slack and trial < 10 and (ss or space.equal(free, y)):
-                length *= 0.9 / max(strain, 1e-3)
-            else:
-                next_t = 1.0 if turn < 0 else next_t  # O'Donoghue and Candès 2015
-                learnt = math.sqrt(ss), ss / sy if sy > 0 else 0.0
-                memory = Momentum(step, change, free, length, next_t, streak, *learnt)
-                return Found(new, memory, length)
+                continue
+            may_grow = self._may_grow(course, length, strain)
+            if may_grow and 0 <= strain < slack and trial < 10 and (ss or space.equal(free, y)):
+                length *= 0.9 / max(strain, 0.1 if self._calls_user else 1e-3)
+                continue
+            next_t = 1.0 if turn < 0 else next_t  # O'Donoghue and Candès 2015
+            learnt = math.sqrt(ss), ss / sy if sy > 0 else 0.0
+            memory = Momentum(step, change, free, length, next_t, streak * may_grow, *learnt)
+            return Found(new, memory, length)
         return None
 
     def _prox(self, x: Vector, rate: Any) -> Vector:
         problem, space = self.problem, self.space
         if prox := self.policy.prox:
-            if (tree := prox(space.tree(space.copy(x), problem.frozen), rate)) is None:
+            if (tree := prox(space.tree(x, is_own=True), rate)) is None:
                 raise TypeError("the result of prox is None; is a return missing?")
             return space.rounded(space.read(tree, "the result of prox"))
         if problem.l1 is not None:

@@ -1,13 +1,16 @@
 """Giving an optimizer's run the method that its policy and its model need."""
 
+import numbers
+from collections.abc import Collection
 from typing import Any
 
 from .._arrays.leaves import Model
-from .._arrays.types import Array
+from .._arrays.types import Array, Tree
 from .._optimizer import Optimizer
 from .._policy.settings import settings_of
 from .._state.cohorts import Cohort
 from .._state.state import Record, State
+from .._step.bridge import check_options
 from .._step.team import Team
 from .method import Method
 from .problem import Problem
@@ -24,15 +27,19 @@ def is_current(method: Any, opt: Optimizer) -> bool:
     )
 
 
-def attached(opt: Optimizer, model: Model, team: Team) -> Method[Any]:
-    """A new method, which goes on with what the run has learnt unless that no longer fits."""
+def attached(opt: Optimizer, model: Model, team: Team, idle: Collection[int]) -> Method[Any]:
+    """A new method, which goes on with what the run has learnt unless that no longer fits.
+
+    The `idle` leaves are numbers that have no gradient, and so are settings.
+    """
     policy, state, params = opt.policy, opt._state, model.structure.unflatten(model.arrays)
-    space = space_of(model, settings := settings_of(policy), team)
+    space = space_of(model, settings := settings_of(policy), team, idle)
+    check_options(model, settings)
     state.check_fits(model.leaves)
     for path, record in state.records.items():
         record.check_rule(path, settings.groups[0].rule_name, state.cohort(path).steps)
     options = {
-        name: model.gradients(opt._stationarity.option(name, policy, state, params))
+        name: model.entries(opt._stationarity.option(name, policy, state, params))
         for name in sorted(set[str]().union(*(group.options_on for group in settings.groups)))
     }
     _note_leaves(state, space, options.get("x_scale", []))
@@ -41,6 +48,16 @@ def attached(opt: Optimizer, model: Model, team: Team) -> Method[Any]:
         method: Method[Any] = policy.method(policy, settings, state, problem)  # type: ignore[attr-defined]
     state.plan = method
     return method
+
+
+def numbers_in(model: Model) -> list[int]:
+    return [i for i, x in enumerate(model.given) if isinstance(x, numbers.Number)]
+
+
+def idle_numbers(model: Model, grads: Tree) -> list[int]:
+    found = numbers_in(model)
+    given = model.entries(grads) if found else []
+    return [i for i in found if given[i] is None]
 
 
 def _note_leaves(state: State, space: Space, scales: list[Array]) -> None:

@@ -15,8 +15,8 @@ from .problem import Evaluate, Iterate, Problem
 from .watch import Watch
 
 PROBES, PROBE_RATIO = 4, 8
-CLEARLY = 1e-6
-"""A minimum that is within this share of a probe's length needs no second probe."""
+NEAR, CLEARLY = 1 / 30, 1e-6
+"""Shares of a probe's length: x is at a minimum this near, and needs no second probe if clearly."""
 
 STATIONARY = converged("the projected gradient is zero")
 ROUGH = Ending(
@@ -56,10 +56,15 @@ class Probe(NamedTuple):
     length: float
     fall: float
     """What the slope at x predicts."""
-    share: float
-    """Of the length, to where the slope along it would be zero."""
+    resistance: float
+    """How much less the slope at its far end predicts."""
     excess: float
     """The change in the loss that the gradients at its two ends cannot explain."""
+
+    @property
+    def share(self) -> float:
+        """Of the length, to where the slope along it would be zero."""
+        return self.fall / self.resistance if self.resistance > 0 else math.inf
 
 
 class Surroundings(Protocol):
@@ -78,12 +83,14 @@ class Prober:
         self._method, self._pull, problem = method, method.pull(at), method.problem
         self._problem, self._space, self._evaluate = problem, problem.space, evaluate
         self._at, self._slope, self._noise = at, slope, noise
+        self._change: Vector = None
+        """Of the gradient, over the first probe."""
         self._longest = max(1e-4, problem.space.epsilon ** (1 / 3))
 
     def diagnosis(self, watch: Watch) -> Diagnosis:
         space, slope, probes = self._space, self._slope, list[Probe]()
         self._units = watch.units(self._problem, self._at, math.inf)
-        is_level = not space.largest(slope)
+        is_level = space.largest(slope) < space.least
         uphill = slope + 1 if is_level else slope
         downhill = uphill / -space.largest(uphill / self._units)
         for k in range(PROBES):
@@ -99,18 +106,18 @@ class Prober:
         if not probes:
             is_vast = max(abs(self._at.value), watch.path) > space.greatest**0.5
             return Diagnosis(UNBOUNDED if is_vast else AT_EDGE)
-        noise = max(abs(probe.excess) for probe in probes)
+        noise = _noise_in(probes)
         if not _is_smooth_minimum(probes):
             return Diagnosis(ROUGH, noise)
         fallen = watch.value_at_start - self._at.value
-        if (way_on := self._hidden_descent(max(noise, self._noise), fallen)) is not None:
+        if (way_on := self._hidden_descent(max(noise, self._noise), fallen, watch)) is not None:
             return Diagnosis(BADLY_SCALED, noise, way_on)
         return Diagnosis(converged(f"x is as exact as {space.coarsest} allows"), noise)
 
-    def _hidden_descent(self, noise: float, fallen: float) -> Vector | None:
+    def _hidden_descent(self, noise: float, fallen: float, watch: Watch) -> Vector | None:
         """The steepest elements hide the others from any probe that moves them.
 
-        So one more probe weighs each element by how little the last one changed its gradient, and
+        So one more probe weighs each element by how little the first one changed its gradient, and
         another by its own size, however small. Elements that tend to 0 would never pass the
         second, so it must promise a share of what the loss has `fallen` by.
         """
@@ -118,7 +125,10 @@ class Prober:
         slope, tiny = self._slope / space.largest(self._slope), space.greatest**-0.45
         stiffness = abs(problem.scaled(self._change)) + abs(self._slope)
         stiffness = stiffness / space.largest(stiffness) + tiny
-        way_on = self._descent(slope / stiffness / stiffness, self._units, noise)
+        # A start at zero has told nothing of the size of an element that has hardly moved.
+        units = problem.within(self._units, space.number(float(not watch.size_at_start)), None)
+        noise = max(noise, (100 * space.epsilon) ** 2 * fallen)
+        way_on = self._descent(slope / stiffness / stiffness, units, noise)
         size = abs(problem.unscaled(self._at.x))
         if way_on is not None or not (largest := space.largest(size)):
             return way_on
@@ -130,7 +140,7 @@ class Prober:
             return None
         if probe := self._probe(direction := uphill / -reach, self._longest):
             share = min(probe.share, 1 / probe.length)
-            if share > 0.5 and probe.fall * share > least_gain:
+            if share > NEAR and probe.fall * share > least_gain:
                 return direction * (probe.length * share)
         return None
 
@@ -143,17 +153,33 @@ class Prober:
         first, bend = self._space.dots((at.g, step), (other.g - at.g, step))
         if not math.isfinite(rise + bend):
             return None
-        self._change, excess = self._method.pull(other) - self._pull, rise - first - bend / 2
+        change, excess = self._method.pull(other) - self._pull, rise - first - bend / 2
+        self._change = change if self._change is None else self._change
         is_explained = abs(excess) <= 0.51 * abs(bend) + self._noise + 1e-3 * abs(first)
-        fall, resistance = self._space.dots(
-            (self._slope, problem.unscaled(step)), (self._change, step)
-        )
-        share = abs(fall) / resistance if resistance > 0 else math.inf
-        return Probe(length, abs(fall), share, 0.0 if is_explained else excess)
+        fall, resistance = self._space.dots((self._slope, problem.unscaled(step)), (change, step))
+        return Probe(length, abs(fall), resistance, 0.0 if is_explained else excess)
+
+
+def with_error(ending: Ending, error: str) -> Ending:
+    """An error that counted as NaN may be what the run has stalled on, and may be a bug."""
+    if not error or ending.status is not Status.STALLED:
+        return ending
+    return ending._replace(advice=f"{ending.advice} At a trial point it raised {error}.")
+
+
+def _noise_in(probes: list[Probe]) -> float:
+    """Where the gradient is linear, what it cannot explain of the loss is noise."""
+    linear = [
+        max(abs(far.excess), abs(near.excess))
+        for far, near in itertools.pairwise(probes)
+        if PROBE_RATIO / 1.5 * far.share < near.share < PROBE_RATIO * 1.5 * far.share
+        or abs(far.resistance) < far.fall / 10
+    ]
+    return max(linear, default=0.0)
 
 
 def _is_smooth_minimum(probes: list[Probe]) -> bool:
     pairs = itertools.pairwise(probes)
     return any(probe.share <= CLEARLY for probe in probes) or any(
-        far.share <= 1 / 30 and near.share > 2 * far.share for far, near in pairs
+        far.share <= NEAR and near.share > 2 * far.share for far, near in pairs
     )

@@ -146,7 +146,9 @@ class Method[Memory]:
         if not softness and watch.path > self.space.greatest**0.4 * max(1.0, watch.size_at_start):
             return UNBOUNDED
         is_near = stops_when_near and watch.near and not watch.near % STEPS_TO_CONFIRM
-        is_in_doubt = is_near or not norm or watch.idle > self.patience + watch.steps // 8
+        is_in_doubt = (
+            is_near or norm < self.space.least or watch.idle > self.patience + watch.steps // 8
+        )
         found = None if is_in_doubt else self._search(course, evaluate, self._noise(course), None)
         if not found:
             if isinstance(outcome := self._examined(course, evaluate, is_near), Ending):
@@ -160,7 +162,9 @@ class Method[Memory]:
         return None
 
     def _noise(self, course: Course[Memory]) -> float:
-        return max(course.noise, ROUNDING * self.space.epsilon * abs(course.at.value))
+        return max(
+            course.noise, ROUNDING * self.space.epsilon * abs(course.at.value), self.space.least
+        )
 
     def _examined(
         self, course: Course[Memory], evaluate: Evaluate, is_near: bool
@@ -169,7 +173,7 @@ class Method[Memory]:
         (slope, norm, *_), watch, noise = self._latest, course.watch, self._noise(course)
         prober = Prober(self, course.at, slope, noise, evaluate)
         ending, seen, way_on = prober.diagnosis(watch)
-        if not norm:
+        if norm < self.space.least:
             return ending
         if is_near and ending.has_converged:
             within = f"{tolerance_in(self.space):.0e}"

@@ -1,32 +1,35 @@
 """The leaves that may move, as one vector of real numbers on their own device."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._arrays.compaction import as_dense
 from .._arrays.dtypes import EPSILONS, from_pairs, part_dtype, precision, state_dtype, to_pairs
 from .._arrays.errors import leaf_name
-from .._arrays.leaves import Leaf, Model, check_like
-from .._arrays.libraries import NUMPY
+from .._arrays.labels import conformed, is_labelled
+from .._arrays.leaves import Leaf, Model, as_parameter, check_like, like_parameter
+from .._arrays.libraries import NUMPY, library_of
 from .._arrays.trees import pair_flattener
 from .._arrays.types import Array, Tree
 from .._policy.settings import Settings
 
 type Vector = Array
-type Frozen = Sequence[Array | None]
-"""An entry for each leaf, of which those of the frozen leaves are used."""
 
 
 class Packing:
     """A vector has the widest precision of any leaf, and a complex number is two entries."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, idle: Collection[int]) -> None:
         self.library, self.xp = model.library, model.library.xp
         self.structure, self.leaves, self.paths = model.structure, model.leaves, model.paths
-        self.groups = [settings.groups[i] for i in settings.assign(model.paths)]
-        self.moving = [i for i, group in enumerate(self.groups) if not group.static.frozen]
+        self._kinds = list(map(type, model.given))
+        self.groups = [settings.groups[i] for i in settings.assign(model.paths, model.given)]
+        self._idle, self._lent = idle, dict[int, Any]()
+        frozen = {*idle, *(i for i, group in enumerate(self.groups) if group.static.frozen)}
+        self.moving = [i for i in range(len(self.leaves)) if i not in frozen]
         if not (own := [self.leaves[i] for i in self.moving]):
             raise ValueError("every leaf is frozen, so there is nothing to solve for")
         self.device = own[0].device
@@ -38,19 +41,30 @@ class Packing:
         parts = {part_dtype(leaf.dtype) for leaf in own}
         self.dtype, self.coarsest = max(map(precision, parts)), max(parts, key=EPSILONS.__getitem__)
         self.epsilon, self.greatest = EPSILONS[self.coarsest], float(np.finfo(self.dtype).max)
+        self.least = 1e4 * float(np.finfo(self.dtype).smallest_normal)
+        """A smaller gradient has lost its digits to underflow."""
         self._is_exact, self._is_numpy = parts == {self.dtype}, self.library is NUMPY
         ends = [0, *itertools.accumulate(leaf.size * leaf.parts for leaf in own)]
         self.size, self._slices = ends[-1], list(itertools.starmap(slice, itertools.pairwise(ends)))
-        is_one_array = self._is_numpy and self.structure.is_leaf() and own[0].dtype == self.dtype
+        is_one_array = (
+            type(model.given[0]) is np.ndarray
+            and self.structure.is_leaf()
+            and own[0].dtype == self.dtype
+        )
         self._plain = (np.dtype(self.dtype), own[0].shape) if is_one_array else None
 
     def fits(self, model: Model) -> bool:
-        own = self.library, self.structure, self.leaves
-        return (model.library, model.structure, model.leaves) == own
+        own = self.library, self.structure, self.leaves, self._kinds
+        return (model.library, model.structure, model.leaves, list(map(type, model.given))) == own
 
-    def frozen_in(self, model: Model) -> Frozen:
-        pairs = zip(model.arrays, self.groups, strict=True)
-        return [array if group.static.frozen else None for array, group in pairs]
+    def borrow(self, model: Model | None) -> None:
+        """Keep, or let go of, the caller's leaves that a tree needs: frozen ones, and labels."""
+        moving = set(self.moving)
+        self._lent = {
+            i: x
+            for i, x in enumerate(model.given if model else ())
+            if i not in moving or is_labelled(x) or not library_of(x)
+        }
 
     def zeros(self, *shape: int) -> Array:
         return self.library.full(shape, 0.0, self.dtype, self.device)
@@ -79,6 +93,10 @@ class Packing:
             return tree.flatten()
         flatten = pair_flattener(self.structure, self.paths, tree)
         arrays = flatten((self.structure.unflatten(self.paths), tree))[len(self.leaves) :]
+        for i, x in self._lent.items():
+            if i in self._idle and name == "grads" and arrays[i] is not None:
+                as_parameter(self.library, self.paths[i], True, x)  # which refuses a number
+            arrays[i] = conformed(self.paths[i], x, arrays[i])
         for i in self.moving:
             given, leaf = arrays[i], self.leaves[i]
             is_plain = self._is_numpy and type(given) is np.ndarray and given.dtype.kind == "f"
@@ -87,9 +105,9 @@ class Packing:
                 check_like(leaf, leaf_name(leaf.path, name), given, arrays[i])
         return self.vector(arrays)
 
-    def arrays(self, vector: Vector, frozen: Frozen) -> list[Array]:
-        """One for each leaf, which is a view if it can be."""
-        arrays = list(frozen)
+    def arrays(self, vector: Vector) -> list[Array]:
+        """One for each leaf that moves, which is a view if it can be; and None for the others."""
+        arrays: list[Array] = [None] * len(self.leaves)
         for i, part in zip(self.moving, self._slices, strict=True):
             leaf, piece = self.leaves[i], vector[part]
             if leaf.parts == 2:
@@ -99,11 +117,22 @@ class Packing:
             arrays[i] = piece if self._is_exact else self.library.astype(piece, leaf.dtype)
         return arrays
 
-    def tree(self, vector: Vector, frozen: Frozen) -> Tree:
+    def tree(self, vector: Vector, is_own: bool = False) -> Tree:
+        """Like the parameters. If it `is_own`, it shares no memory with them or with the vector."""
+        vector = self.copy(vector) if is_own else vector
         if self._plain:
             return vector if vector.shape == (shape := self._plain[1]) else vector.reshape(shape)
-        return self.structure.unflatten(self.arrays(vector, frozen))
+        arrays = self.arrays(vector)
+        for i, x in self._lent.items():
+            if arrays[i] is None and is_own:
+                plain = as_parameter(self.library, self.paths[i], False, x)
+                arrays[i] = self.library.astype(plain, self.leaves[i].dtype, copy=True)
+            arrays[i] = x if arrays[i] is None else like_parameter(x, arrays[i])
+        return self.structure.unflatten(arrays)
+
+    def gradient_tree(self, vector: Vector) -> Tree:
+        return self.tree(vector) if self._plain else self.structure.unflatten(self.arrays(vector))
 
     def rounded(self, vector: Vector) -> Vector:
         """As leaves of a narrower dtype would hold it."""
-        return vector if self._is_exact else self.vector(self.arrays(vector, self.leaves))
+        return vector if self._is_exact else self.vector(self.arrays(vector))

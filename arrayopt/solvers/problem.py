@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._arrays.leaves import projected_leaf
 from .._arrays.types import Array
 from .._step.constraints import Constraints
-from .packing import Frozen, Vector
+from .packing import Vector
 from .space import Pair, Space
 
 type Evaluate = Callable[[Vector], tuple[float, Vector]]
@@ -35,8 +35,6 @@ class Problem(Constraints):
         self.l1, self.decay = values.get("l1"), values.get("weight_decay")
         self.scale = values.get("x_scale")
         self.is_free = not values.keys() & {"low", "high", "l1"}
-        self.frozen: Frozen = []
-        """The caller's arrays, which are set only while it lends them."""
         self._projected = {i: each for i in space.moving if (each := space.groups[i].project)}
 
     def _compact(self, vector: Vector) -> Array:
@@ -52,7 +50,7 @@ class Problem(Constraints):
         space, x = self.space, self.bounded(x)
         if not self._projected:
             return space.rounded(x)
-        arrays = space.arrays(space.copy(x), space.leaves)
+        arrays = space.arrays(space.copy(x))
         for i, project in self._projected.items():
             arrays[i] = projected_leaf(space.library, project, arrays[i])
         return space.vector(arrays)

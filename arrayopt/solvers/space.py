@@ -1,6 +1,7 @@
 """Arithmetic on a model's vectors. Sums span the ranks of a sharded model."""
 
 import math
+from collections.abc import Collection
 from functools import reduce
 from operator import add
 from typing import Any
@@ -22,8 +23,8 @@ type Pair = tuple[Vector, Vector]
 class Space(Packing):
     """For any array library. Each method that returns numbers waits for a device once."""
 
-    def __init__(self, model: Model, settings: Settings, team: Team) -> None:
-        super().__init__(model, settings)
+    def __init__(self, model: Model, settings: Settings, team: Team, idle: Collection[int]) -> None:
+        super().__init__(model, settings, idle)
         self.team = team
 
     def adopt(self, array: Array) -> Array:
@@ -134,5 +135,5 @@ class NumPySpace(Space):
         return float(max(vector.max(), -vector.min()))
 
 
-def space_of(model: Model, settings: Settings, team: Team) -> Space:
-    return (NumPySpace if model.library is NUMPY else Space)(model, settings, team)
+def space_of(model: Model, settings: Settings, team: Team, idle: Collection[int]) -> Space:
+    return (NumPySpace if model.library is NUMPY else Space)(model, settings, team, idle)

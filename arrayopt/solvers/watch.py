@@ -51,7 +51,8 @@ class Watch(NamedTuple):
         first, size, elements, steps, path, softest, least_value, least_norm, idle, near = self
         slope, norm, stride, softness = outlook
         fading = 1 - 32 / (160 + steps)  # a long run shows its softest direction seldom
-        path, softest = path + stride, max(softness, fading * softest)
+        is_rounding = stride < 1000 * problem.space.epsilon * min(1.0, size + path)
+        path, softest = path + stride, max(softness, softest if is_rounding else fading * softest)
         tolerance = tolerance_in(problem.space)
         # Beside a kink, ever shorter steps lower the loss for ever.
         has_gained = at.value < least_value and stride > tolerance * min(1.0, size + path)

@@ -236,3 +236,13 @@ def test_fista_converges_where_only_its_term_is_curved(options, expected, dtype)
     result = solve(lambda x: (slope @ x, slope), np.array([1, 0], dtype), ao.FISTA(**options))
     assert result.success
     assert_close(result.x, np.array(expected), 1e-5)
+
+
+def test_fista_does_not_project_from_so_far_that_x_is_lost():
+    def simplex(x):
+        return np.maximum(x - np.max((np.cumsum(np.sort(x)[::-1]) - 1) / [1, 2, 3]), 0)
+
+    costs = np.array([3.0, 1, 2])
+    result = solve(lambda x: (costs @ x, costs), np.ones(3) / 3, ao.FISTA(project=simplex))
+    assert result.success
+    assert_close(result.x, np.array([0.0, 1, 0]))

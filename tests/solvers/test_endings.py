@@ -150,3 +150,68 @@ def step(policy, method="step", fun=rosenbrock, **arguments):
 def test_uses_are_refused_by_name(use, words):
     with pytest.raises((TypeError, ValueError), match=words):
         use()
+
+
+def decay(tau, dtype):
+    t = np.linspace(0, 5 * tau, 50, dtype=dtype)
+    data = 1000 * np.exp(-t / tau)
+
+    def fun(x):
+        curve = np.exp(-t / x[1])
+        residual = x[0] * curve - data
+        return residual @ residual, 2 * np.array(
+            [curve, x[0] * curve * (t / x[1]) / x[1]]
+        ) @ residual
+
+    return fun, np.array([500, tau / 2], dtype), [1000, tau]
+
+
+def unequal_columns(size, dtype):
+    columns = (np.random.default_rng(0).standard_normal((40, 2)) * [1, size]).astype(dtype)
+    data = columns @ np.array([1, 2 / size], dtype)
+
+    def fun(x):
+        residual = columns @ x - data
+        return residual @ residual, 2 * residual @ columns
+
+    return fun, np.zeros(2, dtype), [1, 2 / size]
+
+
+def spectral_line(height, dtype):
+    grid = np.linspace(640, 670, 60, dtype=dtype)
+
+    def fun(x):
+        z = (grid - x[1]) / x[2]
+        shape = np.exp(-z * z / 2)
+        residual = x[0] / height * shape - np.exp(-(((grid - 656.3) / 2) ** 2) / 2)
+        along = x[0] / height * shape * z / x[2]
+        return residual @ residual, 2 * np.array([shape / height, along, along * z]) @ residual
+
+    return fun, np.array([height / 2, 655, 3], dtype), [height, 656.3, 2]
+
+
+@both_solvers
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("make", "size"), [(decay, 1e-3), (decay, 1e-7), (unequal_columns, 1e8), (spectral_line, 1e-15)]
+)
+def test_parameters_of_unequal_size_give_no_false_success(solver, dtype, make, size):
+    fun, x0, truth = make(size, dtype)
+    result = solve(fun, x0, solver(), maxiter=500)
+    assert np.allclose(result.x, truth, 1e-3, 0) or not result.success
+    assert result.success or solver is ao.FISTA or dtype == "f4"
+
+
+def test_a_loss_that_underflows_has_converged():
+    result = solve(lambda x: (np.exp(-x[0]), -np.exp(-x)), [0.0], ao.LBFGS())
+    assert (result.success, result.fun < 1e-300) == (True, True)
+
+
+@both_solvers
+def test_a_stall_quotes_the_error_that_counted_as_nan(solver):
+    result = solve(lambda x: (x @ x, 2 * x) if x[0] == 1 else int("oops"), [1.0], solver())
+    assert (result.status, "'oops'" in result.message) == (Status.STALLED, True)
+    result = solve(
+        lambda x: ((x[0] - 2) ** 2, 2 * x - 4) if x < 2.1 else (np.inf, []), [1.9], solver()
+    )
+    assert_close(result.x, np.array([2.0]), 1e-7)

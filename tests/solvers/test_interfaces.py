@@ -247,3 +247,28 @@ def test_an_lbfgs_iteration_waits_for_the_device_three_times(options):
 
     solve(counted, x, ao.LBFGS(**options), maxiter=15)
     assert max(marks[3:]) <= 3
+
+
+def test_a_prox_that_works_in_place_cannot_reach_a_frozen_leaf():
+    def prox(p, step):
+        return {key: np.divide(x, 1 + step, out=x) for key, x in p.items()}
+
+    def fun(p):
+        return np.sum((p["a"] - p["b"]) ** 2) / 2, {"a": p["a"] - p["b"], "b": None}
+
+    x, policy = (
+        {"a": np.zeros(1), "b": np.ones(1)},
+        ao.FISTA(prox=prox, groups={"b": {"frozen": True}}),
+    )
+    ao.Optimizer(policy).update(x, fun)
+    assert_close((x["b"], solve(fun, x, policy).x), (1, {"a": 0.5, "b": 1}), 1e-7)
+
+
+@both_solvers
+def test_a_loop_on_the_ending_follows_a_path_of_penalties(solver):
+    x, opt = np.zeros(1), ao.Optimizer(solver())
+    for l1, expected in (10, 0), (1, 1.5), (3, 0.5):
+        opt.policy.l1 = l1
+        while not opt.ending:
+            opt.step(x, lambda x: ((x[0] - 2) ** 2, 2 * x - 4))
+        assert_close(x, np.array([expected]), 1e-7)

@@ -13,7 +13,8 @@ from array_api_compat import array_namespace
 import arrayopt as ao
 from arrayopt._backends.cpu import backend
 from arrayopt._policy.settings import settings_of
-from arrayopt._step.checks import READ, G
+from arrayopt._step.checks import G
+from arrayopt._step.modes import READ
 from arrayopt._step.plan import planned
 from arrayopt._tracing.graph import Scope
 

@@ -1,0 +1,149 @@
+"""Labelled arrays and subclasses keep their type, and their labels and units count."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from astropy import units as u
+
+import arrayopt as ao
+
+from ..ways import assert_close, assert_same
+
+VALUES = np.array([[1.0, 2], [3, 4]])
+
+
+class Tagged(np.ndarray):
+    def __array_finalize__(self, source):
+        self.tag = getattr(source, "tag", "mine")
+
+
+KINDS = {
+    "Series": lambda a: pd.Series(a[0], ["a", "b"], name="s"),
+    "DataFrame": lambda a: pd.DataFrame(a, ["a", "b"], ["c", "d"]),
+    "DataArray": lambda a: xr.DataArray(a.copy(), {"x": [5, 6], "y": [7, 8]}, attrs={"k": 1}),
+    "0-d DataArray": lambda a: xr.DataArray(a[0, 0], name="z"),
+    "Quantity": lambda a: a * u.km,
+    "matrix": lambda a: a.copy().view(np.matrix),
+    "subclass": lambda a: a.copy().view(Tagged),
+}
+every_kind = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
+
+
+def dress(x):
+    names = "index", "columns", "name", "dims", "attrs", "unit", "tag", "dtype"
+    return type(x), [repr(getattr(x, name, None)) for name in names]
+
+
+@every_kind
+@pytest.mark.parametrize("backend", [None, "array-api"])
+def test_each_way_to_step_keeps_the_type_and_gives_the_plain_numbers(make, backend):
+    policy = ao.Padam(lr=0.1, average=0.5, bounds=(0.9, None))
+    x, plain, expected = make(VALUES), ao.Optimizer(policy), np.array(make(VALUES))
+    in_place, new = copy.deepcopy(x), x
+    steppers = [ao.Optimizer(policy, backend=backend) for _ in range(2)]
+    for factor in (1, -3, 2):
+        plain.step(expected, np.array(g := make(factor * VALUES)))
+        assert steppers[0].step(in_place, g) is in_place
+        new = steppers[1].update({"x": new, "name": "fit"}, {"x": g})["x"]
+    for found in (in_place, new):
+        assert dress(found) == dress(x)
+        assert_close(np.asarray(found), expected)
+    assert_same(np.asarray(x), np.asarray(make(VALUES)))
+    mean = steppers[0].averaged(in_place)
+    assert dress(mean) == dress(x)
+    assert_close(np.asarray(mean), plain.averaged(expected))
+
+
+@every_kind
+@pytest.mark.parametrize("kind", [ao.YellowFin, ao.LBFGS])
+def test_minimize_gives_the_type_to_the_function_and_back(make, kind, tmp_path):
+    x0, target = make(VALUES), make(-VALUES)
+
+    def fun(x):
+        assert dress(x) == dress(x0)
+        return np.sum(np.asarray(x - target) ** 2) / 2, x - target
+
+    def run(**arguments):
+        callbacks = [ao.Checkpoint(tmp_path / "run"), lambda run: fun(run.x)]
+        return ao.minimize(
+            fun, x0, kind(bounds=(-3.5, 9)), jac=True, callbacks=callbacks, **arguments
+        )
+
+    run(maxiter=1)
+    result = run()
+    assert result.success
+    assert dress(result.x) == dress(x0)
+    assert_close(np.asarray(result.x), np.maximum(np.asarray(target), -3.5), 1e-6)
+    assert ao.check_gradient(fun, True, x0) < 1e-6
+    opt, x = ao.Optimizer(ao.LBFGS()), copy.deepcopy(x0)
+    while not opt.ending:
+        opt.step(x, fun)
+    assert_close(np.asarray(x), np.asarray(target), 1e-6)
+
+
+def through_step(x, g, **options):
+    return np.asarray(x) - np.asarray(
+        ao.Optimizer(ao.SGD(lr=1, **options)).step(copy.deepcopy(x), g)
+    )
+
+
+def through_minimize(x, g, **options):
+    result = ao.minimize(lambda _: (0, g), x, ao.SGD(lr=1, **options), jac=True, maxiter=1)
+    return np.asarray(x) - np.asarray(result.x)
+
+
+def through_a_solver(x, g, **options):
+    opt = ao.Optimizer(ao.LBFGS(**options))
+    opt.update(x, lambda p: (0, g) if np.array_equal(p, x) else (np.nan, g))
+    return opt._state.solver.at.g.reshape(x.shape)
+
+
+every_route = pytest.mark.parametrize("route", [through_step, through_minimize, through_a_solver])
+SERIES, FRAME, FIELD = (KINDS[name](VALUES) for name in ("Series", "DataFrame", "DataArray"))
+
+
+@every_route
+@pytest.mark.parametrize(
+    ("x", "g", "expected"),
+    [
+        (SERIES, SERIES[::-1], VALUES[0]),
+        (SERIES, VALUES[0, ::-1], VALUES[0, ::-1]),
+        (FRAME, FRAME.iloc[::-1, ::-1], VALUES),
+        (FIELD, FIELD.T, VALUES),
+        (FIELD, FIELD[::-1].T, VALUES),
+        (VALUES * u.km, VALUES * u.m, VALUES / 1000),
+        (VALUES * u.km, VALUES / u.m, VALUES * 1000),
+        (VALUES, VALUES * u.km / u.m, VALUES * 1000),
+    ],
+)
+def test_a_gradient_is_aligned_and_converted(route, x, g, expected):
+    assert_close(route(x, g), expected)
+
+
+@every_route
+@pytest.mark.parametrize(
+    ("x", "g", "options", "words"),
+    [
+        (SERIES, SERIES.rename({"a": "z"}), {}, "grads has other labels than params"),
+        (FRAME, FRAME.T, {}, "other labels"),
+        (FIELD, FIELD.rename(x="t"), {}, "other labels"),
+        (FIELD, FIELD.assign_coords(x=[0, 1]), {}, "other labels"),
+        (VALUES * u.km, VALUES * u.s, {}, "grads is in s, but params is in km"),
+        (VALUES, VALUES * u.s, {}, "grads is in s, but params has no unit"),
+        (SERIES, SERIES, {"bounds": (SERIES[::-1], None)}, r"bounds\[0\] has other labels"),
+        (VALUES * u.km, VALUES, {"bounds": (None, VALUES * u.m)}, r"bounds\[1\] is in m"),
+    ],
+)
+def test_what_cannot_be_matched_is_refused_by_name(route, x, g, options, words):
+    with pytest.raises(ValueError, match=words):
+        route(x, g, **options)
+
+
+def test_a_refused_step_leaves_a_series_as_it_was():
+    x, opt = SERIES.copy(), ao.Optimizer(ao.Adam())
+    with pytest.raises(ao.NonFiniteError):
+        opt.step({"a": x, "b": np.ones(1)}, {"a": x, "b": [np.nan]})
+    assert x.equals(SERIES)
