@@ -20,6 +20,7 @@ nav:
   - minimize.md
   - solvers.md
   - scikit-learn.md
+  - torch-and-jax.md
   - gpu.md
   - beyond-dense.md
   - writing-a-rule.md

@@ -20,7 +20,7 @@ from ._policy.settings import settings_of
 from ._state import editing
 from ._state.state import Record, State
 from ._state.state_dict import checked_state
-from ._step.modes import CHANGE, STEP, UPDATE, Mode
+from ._step.modes import CHANGE, RENEW, STEP, Mode
 from ._step.parallel import Parallel
 from ._step.stationarity import Stationarity
 from ._step.step import FLUSH, take_step
@@ -89,7 +89,7 @@ class Optimizer:
         self, params: Params, grads: Tree, *, lr: float | None = None, weight: float = 1.0
     ) -> Params:
         """Advance the state, and return new parameters. This suits arrays that cannot change."""
-        return cast(Params, self._advance(params, grads, UPDATE, lr, weight))
+        return cast(Params, self._advance(params, grads, RENEW, lr, weight))
 
     def flush[Params](self, params: Params, *, lr: float | None = None) -> Params:
         """Step on the gradients that `accumulate` holds, if any, and return the parameters.
@@ -99,7 +99,7 @@ class Optimizer:
         if not self.held:
             return params
         absent = map_leaves(lambda _: None, params)
-        mode = STEP if is_writable(params) else UPDATE
+        mode = STEP if is_writable(params) else RENEW
         return cast(Params, self._advance(params, absent, mode, lr, FLUSH))
 
     def _advance(
@@ -113,12 +113,12 @@ class Optimizer:
             try:
                 self._is_busy = True
                 if (policy := self.policy).searches:
-                    state, result = self._state, self._search(params, grads, mode, lr, weight)
+                    result = self._search(params, grads, mode, lr, weight)
                 else:
-                    state = self._state.successor() if mode is UPDATE else self._state
                     step = self._parallel.take_step if self._parallel else take_step
-                    result = step(policy, params, grads, state, mode, self._backend, lr, weight)
-                self._state, self._is_busy = state, False
+                    state, backend = self._state, self._backend
+                    result = step(policy, params, grads, state, mode, backend, lr, weight)
+                self._is_busy = False
             except BaseException:  # in a `finally`, an interrupt could leave the flag set
                 self._is_busy = False
                 raise

@@ -1,5 +1,6 @@
 """Arrays with labels or units, such as those of pandas, xarray and astropy, known by protocol."""
 
+import contextlib
 import copy
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from .errors import leaf_name
 from .libraries import library_of
-from .types import Array
+from .types import Array, cached
 
 type Axes = list[tuple[Any, Any]]
 """For each axis, its name and its index. Either may be None."""
@@ -83,13 +84,18 @@ def _is_shuffle(a: Any, b: Any) -> bool:
     return bool(a.is_unique and b.is_unique and b.isin(a).all())
 
 
-def _as_numbers(path: str, unit: Any, g: Any) -> Array:
+@cached
+def _factor(own: Any, unit: Any) -> float | None:
     """A gradient has the unit of a residual, or its inverse if the loss is a pure number."""
     for wanted in ("",) if unit is None else (unit**-1, unit):
-        try:
-            return np.asarray(g.to(wanted))
-        except TypeError, ValueError:
-            continue
+        with contextlib.suppress(TypeError, ValueError):
+            return float(np.asarray((1.0 * own).to(wanted)))
+    return None
+
+
+def _as_numbers(path: str, unit: Any, g: Any) -> Array:
+    if factor := _factor(unit_of(g), unit):
+        return np.asarray(g) if factor == 1 else np.asarray(g) * factor
     own = "has no unit" if unit is None else f"is in {unit}"
     raise ValueError(
         f"{leaf_name(path, 'grads')} is in {unit_of(g)}, but {leaf_name(path)} {own}; make the "

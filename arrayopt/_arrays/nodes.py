@@ -33,7 +33,9 @@ class Constant:
         self.value = value
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is Constant and _is_same(self.value, other.value)
+        return type(other) is Constant and (
+            self.value is other.value or _is_same(self.value, other.value)
+        )
 
     def __hash__(self) -> int:
         return 0
@@ -87,7 +89,7 @@ def _judge(kind: type, example: Any) -> None:
     if jax and not jax.tree_util.treedef_is_leaf(_one_level(jax, example)[1]):
         return _register_record(kind, lambda node, _: _flatten_with_jax(jax, node), _unflatten)
     if dataclasses.is_dataclass(kind):
-        return _register_record(kind, _flatten_dataclass, _unflatten_dataclass)
+        return _register_record(kind, _dataclass_flattener(kind), _unflatten_dataclass)
     is_array_like = hasattr(kind, "__array__") and not isinstance(example, str | bytes | type)
     return None if is_array_like else _register_constant(kind, [PARAMS, NUMBERS])
 
@@ -119,17 +121,33 @@ def _register_record(
     _records.add(kind)
 
 
-def _flatten_dataclass(node: Any, holder: type[Constant]) -> tuple[Any, ...]:
-    names = tuple([field.name for field in dataclasses.fields(node) if hasattr(node, field.name)])
-    others = {k: value for k, value in getattr(node, "__dict__", {}).items() if k not in names}
-    return [getattr(node, name) for name in names], (type(node), names, holder(others)), names
+def _dataclass_flattener(kind: type) -> Callable[[Any, type[Constant]], tuple[Any, ...]]:
+    fields = tuple(field.name for field in dataclasses.fields(kind))
+    usual = kind, fields, None
+
+    def flatten(node: Any, holder: type[Constant]) -> tuple[Any, ...]:
+        attributes = getattr(node, "__dict__", {})
+        if tuple(attributes) == fields:
+            return attributes.values(), usual, fields
+        names = tuple([name for name in fields if hasattr(node, name)])
+        others = {name: value for name, value in attributes.items() if name not in names}
+        return (
+            [getattr(node, k) for k in names],
+            (kind, names, holder(others) if others else None),
+            names,
+        )
+
+    return flatten
 
 
 def _unflatten_dataclass(known: tuple[Any, ...], children: Iterable[Any]) -> Any:
     """As `copy` does, without `__init__`, which may check or convert its arguments."""
     kind, names, others = known
     node = object.__new__(kind)
-    for name, value in (*zip(names, children, strict=True), *others.value.items()):
+    for name, value in (
+        *zip(names, children, strict=True),
+        *(others.value.items() if others else ()),
+    ):
         object.__setattr__(node, name, value)
     return node
 

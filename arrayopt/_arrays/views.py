@@ -12,6 +12,7 @@ import numpy as np
 from .libraries import Library
 from .types import Array
 
+FEWEST_BYTES_TO_SHARE = 1 << 19
 NOT_VIEWABLE = TypeError, ValueError, RuntimeError, BufferError
 """What `view` raises for an array of another device or layout."""
 
@@ -19,6 +20,9 @@ NOT_VIEWABLE = TypeError, ValueError, RuntimeError, BufferError
 class Views:
     def view(self, array: Array) -> Array:
         raise NotImplementedError
+
+    def view_all(self, arrays: list[Array]) -> list[Array]:
+        return list(map(self.view, arrays))
 
     def wrapped(self, views: list[Array]) -> list[Array]:
         """The other way, with no copy where the library allows."""
@@ -45,6 +49,14 @@ class TorchOnHost(Views):
         bits = self._export(array.view(self._torch.int16))
         return bits.view(importlib.import_module("ml_dtypes").bfloat16)
 
+    def view_all(self, arrays: list[Array]) -> list[Array]:
+        """With no Python for each tensor, which would double the time of a small model's step."""
+        try:
+            with self._torch.no_grad():
+                return list(map(self._torch.Tensor.numpy, arrays))
+        except TypeError:
+            return super().view_all(arrays)
+
     def _export(self, array: Array) -> Array:
         return (array.detach() if array.requires_grad else array).numpy()
 
@@ -64,6 +76,8 @@ class TorchOnGpu(TorchOnHost):
     def __init__(self, device: int) -> None:
         super().__init__()
         self._cupy, self._device = importlib.import_module("cupy"), device
+
+    view_all = Views.view_all
 
     def _export(self, array: Array) -> Array:
         if array.get_device() != self._device or array.is_neg():
@@ -90,6 +104,7 @@ class TorchOnGpu(TorchOnHost):
 class JaxOnHost(Views):
     def __init__(self) -> None:
         self._jax = importlib.import_module("jax")
+        importlib.import_module("jax.dlpack")
         first = self._jax.devices()[0]
         self._device = first if first.platform == "cpu" else None
         self._put = self._jax.jit(lambda arrays: arrays)  # many times as quick as `device_put`
@@ -100,7 +115,11 @@ class JaxOnHost(Views):
         return np.asarray(array)
 
     def wrapped(self, views: list[Array]) -> list[Array]:
-        return list(self._put(views))
+        take = self._jax.dlpack.from_dlpack  # which copies nothing, but is slow to start
+        small = iter(self._put([each for each in views if each.nbytes < FEWEST_BYTES_TO_SHARE]))
+        return [
+            next(small) if each.nbytes < FEWEST_BYTES_TO_SHARE else take(each) for each in views
+        ]
 
 
 @functools.cache

@@ -115,8 +115,8 @@ class Backend(ABC):
     def empty(self, like: Leaf) -> Array:
         """An array that a pass can use."""
 
-    def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
-        """A function that makes the places for one step's results."""
+    def allocator(self, leaves: Sequence[Leaf], is_shared: bool) -> Callable[[], list[Array]]:
+        """It makes the places for one step's results, which may be shared with another library."""
         return lambda: list(map(self.empty, leaves))
 
     def copy(self, target: Array, source: Array) -> None:

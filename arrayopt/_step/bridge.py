@@ -61,12 +61,14 @@ class Bridge:
         self._kinds = list(map(type, model.given))
         self._labelled = [i for i, x in enumerate(model.given) if labels.is_labelled(x)]
         self._viewed = [i for i, x in enumerate(model.given) if self.views and library_of(x)]
+        self._is_all_viewed = len(self._viewed) == len(model.given)
         self._options = settings if self._labelled else None
         self._accumulates = settings.accumulate > 1
         check_options(model, settings)
         groups = settings.assign(model.paths, model.given)
         self._moving = [i for i, own in enumerate(groups) if not settings.groups[own].static.frozen]
-        for i in set(self._moving).intersection(self._viewed) if mode is STEP else ():
+        self._written = sorted(set(self._moving).intersection(self._viewed))
+        for i in self._written if mode is STEP else ():
             as_parameter(model.library, model.paths[i], True, model.given[i])
 
     def crossing(self, params: Tree, grads: Tree, settings: Settings, mode: Mode) -> list[Any]:
@@ -78,6 +80,10 @@ class Bridge:
             given, slopes = both[: len(self._kinds)], both[len(self._kinds) :]
             if list(map(type, given)) != self._kinds or self._options not in (None, settings):
                 return []
+            if self._is_all_viewed and self.views:
+                with contextlib.suppress(*NOT_VIEWABLE, AttributeError):  # a gradient may be odd
+                    views = self.views.view_all(both)
+                    return [given, slopes, views[: len(given)], views[len(given) :]]
             plain = self._viewing(given) if self._viewed else given.copy()
         except NOT_VIEWABLE:
             return []
@@ -88,8 +94,6 @@ class Bridge:
 
     def _viewing(self, given: list[Array]) -> list[Array]:
         view = self.views.view  # type: ignore[union-attr]
-        if len(self._viewed) == len(given):
-            return list(map(view, given))
         return [view(x) if library_of(x) else x for x in given]
 
     def _gradient(self, g: Any) -> Any:
@@ -126,8 +130,10 @@ class Bridge:
             labels.assign(given[i], plain[i])
         if self.views:
             # A leaf with no gradient has moved only if the step was on earlier ones too.
-            moved = [i for i in self._moving if slopes[i] is not None or self._accumulates]
-            self.views.note_changes([given[i] for i in moved if library_of(given[i])])
+            always = self._accumulates
+            self.views.note_changes(
+                [given[i] for i in self._written if always or slopes[i] is not None]
+            )
 
     def _wrapped(self, given: list[Any], results: list[Array]) -> Tree:
         wrapped = self.views.wrapped([results[i] for i in self._viewed]) if self.views else []

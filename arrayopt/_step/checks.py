@@ -51,6 +51,7 @@ class CheckedCall:
     ):  # fmt: skip
         if needs_bridge(model := Model(params), settings, backend):
             raise NeedsBridge
+        self.is_viewed = bool(originals)
         shown = dict(zip(*originals, strict=True)) if originals else None
         self.mode, self.library, self.leaves = mode, model.library, model.leaves
         self.structure, self.backend = model.structure, backend_for(model.library, backend)

@@ -17,7 +17,7 @@ from .._backends.reader import CHANGED, MAY_OVERLAP, MISSING, MOVED, Expected
 from .._backends.stager import Staged
 from .._policy.settings import Settings
 from .checks import OUT, CheckedCall, G, X
-from .modes import CHANGE, STEP, UPDATE
+from .modes import CHANGE, RENEW, STEP, UPDATE
 
 
 class Operands:
@@ -32,8 +32,10 @@ class Operands:
         self.missing = b""
         """For each leaf, whether the last call's gradient was None; or empty, if none was."""
         self._flatten, self._converts = call.flatten, bool(call.converters or call.options)
-        has_results = self.mode in (UPDATE, CHANGE)
-        self._allocate = self.backend.allocator(call.leaves) if has_results else None
+        has_results = self.mode in (UPDATE, RENEW, CHANGE)
+        self._allocate = (
+            self.backend.allocator(call.leaves, call.is_viewed) if has_results else None
+        )
 
         count, expected = len(call.leaves), [operand.expected for operand in call.operands]
         for new in self._allocate() if self._allocate else ():
@@ -127,7 +129,7 @@ class Operands:
 
     def _unmoved(self, arrays: list[Array], i: int) -> Array:
         leaf = self.leaves[i]
-        if self.mode is UPDATE:
+        if self.mode is not CHANGE:
             return self.backend.duplicate(arrays[i], leaf)
         return self.library.full(leaf.shape, 0.0, leaf.dtype, leaf.device)
 

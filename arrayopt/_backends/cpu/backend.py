@@ -41,14 +41,17 @@ def _kernel(step: Pass) -> tuple[NativeFunction, int]:
     return _compile(source.module({"kernel": step})).function("kernel"), cost
 
 
+def _aligned(make: Callable[..., Array], size: int, dtype: np.dtype) -> Array:
+    if size < SMALLEST_ALIGNED_SLAB:
+        return make(size, dtype)
+    padded = make(size + VECTOR_BYTES // dtype.itemsize, dtype)
+    start = -address_of(padded) % VECTOR_BYTES // dtype.itemsize
+    return padded[start : start + size]
+
+
 class LlvmStore(PackedStore):
     def new_slab(self, zeroed: bool) -> Array:
-        make, size = np.zeros if zeroed else np.empty, self.offsets[-1]
-        if size < SMALLEST_ALIGNED_SLAB:
-            return make(size, self.dtype)
-        padded = make(size + VECTOR_BYTES // self.dtype.itemsize, self.dtype)
-        start = -address_of(padded) % VECTOR_BYTES // self.dtype.itemsize
-        return padded[start : start + size]
+        return _aligned(np.zeros if zeroed else np.empty, self.offsets[-1], self.dtype)
 
 
 class LlvmRunner(PackedRunner):
@@ -108,7 +111,14 @@ class LlvmBackend(Backend):
     def empty(self, like: Leaf) -> Array:
         return np.empty(like.shape, like.dtype, like.order)
 
-    def allocator(self, leaves: Sequence[Leaf]) -> Callable[[], list[Array]]:
+    def allocator(self, leaves: Sequence[Leaf], is_shared: bool) -> Callable[[], list[Array]]:
+        if is_shared and max(leaf.size for leaf in leaves) > 1 << 16:  # JAX copies an unaligned one
+            return lambda: [
+                _aligned(np.empty, leaf.size, np.dtype(leaf.dtype)).reshape(
+                    leaf.shape, order=leaf.order
+                )
+                for leaf in leaves
+            ]
         _, shapes, dtypes, orders, _ = zip(*leaves, strict=True)
         arguments = shapes, list(map(np.dtype, dtypes)), orders
         return lambda: list(map(np.empty, *arguments))
