@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 lazy from scipy.optimize import OptimizeResult
+lazy from scipy.optimize import minimize as scipy_minimize
 
 from .._ending import Status
 from .._policy.fields import own_copy
@@ -38,7 +39,9 @@ class ScipyMethod:
         if constraints:
             raise ValueError("this method takes bounds, but no constraints; see the project option")
         for name in options.keys() - set(OPTIONS):
-            raise ValueError(f"unknown option {name!r}; the options are {', '.join(OPTIONS)}")
+            # SciPy passes its own arguments among the options, and a later version may add some.
+            if name not in inspect.signature(scipy_minimize).parameters:
+                raise ValueError(f"unknown option {name!r}; the options are {', '.join(OPTIONS)}")
         if jac is None:
             raise TypeError("this method needs jac=, a function or True; it takes no differences")
         if hasattr(fun, "fun") and getattr(jac, "__self__", jac) is fun:

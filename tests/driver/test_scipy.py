@@ -77,6 +77,17 @@ def test_what_is_not_supported_is_refused(changes, message):
         minimize(rosen, [0, 0], **{"jac": rosen_der, "method": METHOD} | changes)
 
 
+def test_an_argument_of_a_later_scipy_is_accepted_but_not_a_misspelt_option(monkeypatch):
+    def later_minimize(fun, x0, *, method, jac, workers=None, options):
+        return method(fun, x0, jac=jac, workers=workers, **options)
+
+    monkeypatch.setattr("arrayopt.driver.scipy.scipy_minimize", later_minimize)
+    common = {"jac": rosen_der, "method": METHOD, "workers": 2}
+    assert later_minimize(rosen, [0, 0], options={"maxiter": 3}, **common).nit == 3
+    with pytest.raises(ValueError, match="unknown option 'max_iter'"):
+        later_minimize(rosen, [0, 0], options={"max_iter": 3}, **common)
+
+
 def test_basinhopping_keeps_runs_that_spent_their_budget():
     def wells(x):
         return (x @ x - 1) ** 2 + 0.3 * x[0], 4 * x * (x @ x - 1) + 0.3
