@@ -7,6 +7,7 @@ import json
 import math
 import os
 import shutil
+import time
 import uuid
 import zipfile
 import zlib
@@ -24,6 +25,8 @@ type Arrays = dict[str, np.ndarray[Any, Any]]
 _HEADER = "header"
 _BEST_DEFLATION = 1032
 _PIECE = 1 << 18
+_PAUSES = (0.01, 0.04, 0.15, 0.3, 0)
+"""Seconds to wait for a reader, after each attempt to replace a file."""
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, OSError),
     *(ValueError, TypeError, SyntaxError, TokenError, OverflowError),
@@ -70,12 +73,42 @@ def _replace(target: Path, draft: Path, members: dict[str, Any]) -> bool:
             np.savez(stream, **members)
             stream.flush()
             os.fsync(stream.fileno())
-        draft.replace(target)
+        put_in_place(draft, target)
     except FileNotFoundError:
         return False
     finally:
         draft.unlink(missing_ok=True)
     return True
+
+
+def put_in_place(new: Path, target: Path) -> None:
+    """Windows cannot replace a file that is open. If its reader stays, keep `new` beside it."""
+    pending = _pending(target)
+    for pause in _PAUSES:
+        try:
+            new.replace(target)
+        except PermissionError:
+            time.sleep(pause)
+        else:
+            with contextlib.suppress(OSError):
+                pending.unlink()
+            return
+    new.replace(pending)
+    raise PermissionError(
+        f"{describe(target)} is open in another program or is protected, so the new checkpoint "
+        f"is in {describe(pending)}"
+    )
+
+
+def adopt_pending(target: Path) -> None:
+    """Finish a save that a reader held up, unless the target was deleted or rewritten since."""
+    with contextlib.suppress(OSError):  # there is none, or the reader is still there
+        if (pending := _pending(target)).stat().st_mtime_ns >= target.stat().st_mtime_ns:
+            pending.replace(target)
+
+
+def _pending(target: Path) -> Path:
+    return target.with_name(f"{target.name}.arrayopt-new")
 
 
 @cached

@@ -64,6 +64,8 @@ class Target:
                 message = f"Checkpoint cannot write {str(path)!r}: {error.strerror}"
                 raise type(error)(message) from None
             self.path = path
+            if checkpoint.resume:
+                archive.adopt_pending(path)
         elif not hasattr(checkpoint.file, "write"):
             raise TypeError(f"the file of a Checkpoint must be a path, not {checkpoint.file!r:.60}")
 
@@ -84,17 +86,20 @@ class Target:
         return self.team.any(is_late) if self.team.is_parallel else is_late
 
     def write(self, loop: Loop) -> None:
-        """A full disk must not end the run, as its result would then be lost too."""
+        """A full disk or a reader must not end the run, as its result would then be lost too."""
         failure = None
         try:
             save(self.next_path or self.path or self.checkpoint.file, loop.optimizer, loop.point.x)
         except OSError as error:
             failure = str(error)
-        if failure := self.team.first(failure):
+        if not (failure := self.team.first(failure)) and self.next_path and self.path:
+            try:
+                archive.put_in_place(self.next_path, self.path)
+            except OSError as error:
+                failure = str(error)
+        if failure:
             message = f"Checkpoint could not save step {loop.run.step}: {failure}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        elif self.next_path and self.path:
-            self.next_path.replace(self.path)
 
 
 class FileKeeper:
