@@ -18,7 +18,7 @@ MODULES -= {"arrayopt.torch"}
 PAGES = [
     pytest.param(page, marks=[pytest.mark.frameworks] * (page.name == "torch-and-jax.md"))
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if "```python" in page.read_text()
+    if "```python" in page.read_text(encoding="utf-8")
 ]
 
 
@@ -35,7 +35,9 @@ def test_docstrings():
 def test_pages(page, tmp_path, monkeypatch):
     """A page's blocks run in order, and make their own assertions."""
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    code = "\n".join(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    )
     assert "assert" in code
     exec(compile(code, str(page), "exec"), {"__name__": "page"})
 

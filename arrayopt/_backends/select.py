@@ -1,17 +1,17 @@
 """Chooses the back end for a library's arrays."""
 
 import functools
-import importlib.util
 
 from .._arrays.libraries import NUMPY, CuPy, Library
 from .backend import Backend
 lazy from .cpu.backend import LlvmBackend
+lazy from .cpu.probe import is_usable
 lazy from .cuda.backend import CudaBackend
 lazy from .portable import PortableBackend
 
 
 def backend_name(library: Library, requested: str | None) -> str:
-    if requested is None and library is NUMPY and importlib.util.find_spec("llvmlite"):
+    if requested is None and library is NUMPY and is_usable():
         return "llvm"
     return "cuda" if requested is None and isinstance(library, CuPy) else "array-api"
 

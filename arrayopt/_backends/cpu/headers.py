@@ -12,7 +12,8 @@ import numpy as np
 from ..._arrays.overlap import NOWHERE, Overlaps
 from ..._arrays.types import Indices, cached
 from ..reader import CHANGED, MAY_OVERLAP, MISSING, MOVED, SAME, Expected, Read
-from .jit import BUILTIN_PROLOGUE, Builtin, Owner, field_addresses, fields, once, store_on_change
+from .jit import BUILTIN_PROLOGUE, Builtin, Owner, field_addresses, fields, store_on_change
+from .lock import once
 from .numpy_abi import ALIGNED, WRITEABLE, ArrayHeader, DtypeHeader
 from .source import load
 

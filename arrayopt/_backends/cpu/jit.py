@@ -2,33 +2,21 @@
 
 import ctypes
 import functools
-import os
 import re
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import binding
 
 from ..._arrays.types import Array
+from . import half
+from .lock import LOCK
 from .numpy_abi import address_of
 
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-compilation
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
-
-def once[T](make: Callable[[], T]) -> Callable[[], T]:
-    """Like `functools.cache`, which would let two threads make one each."""
-    cached = functools.cache(make)
-
-    def get() -> T:
-        with _lock:
-            return cached()
-
-    return get
+def check_executable_memory() -> None:
+    """Raise `OSError` where running compiled code would crash the process."""
+    binding.check_jit_execution()
 
 
 @functools.cache
@@ -50,11 +38,9 @@ class NativeCode:
     """
 
     def __init__(self, source: str) -> None:
-        with _lock:
+        with LOCK:
             if " x half>" in source and "-f16c" in _host().keywords["features"]:
-                raise TypeError(
-                    "this processor cannot convert float16; use Optimizer(backend='array-api')"
-                )
+                source += half.SOURCE
             machine = _host()()
             for name in re.findall(r"declare \w+ @(Py\w+)", source):
                 function = getattr(ctypes.pythonapi, name)
@@ -66,7 +52,7 @@ class NativeCode:
             self._engine.finalize_object()
 
     def function(self, name: str) -> NativeFunction:
-        with _lock:
+        with LOCK:
             return NativeFunction(self, self._engine.get_function_address(name))
 
 

@@ -12,9 +12,9 @@ from .jit import (
     Owner,
     field_addresses,
     fields,
-    once,
     store_on_change,
 )
+from .lock import once
 from .numpy_abi import ArrayHeader, address_of
 from .source import FIRST_STREAM
 

@@ -1,6 +1,9 @@
 """The parts of NumPy's binary interface that native code reads."""
 
 import ctypes
+import struct
+
+import numpy as np
 
 from ..._arrays.types import Array
 
@@ -36,3 +39,20 @@ ALIGNED, WRITEABLE = 0x100, 0x400
 
 def address_of(array: Array) -> int:
     return ArrayHeader.from_address(id(array)).data or 0
+
+
+def matches_numpy() -> bool:
+    """Whether a sample array has each field where we read it."""
+    array = np.zeros((6, 5), np.float32)[1::2]
+    dtype, header = array.dtype, ArrayHeader.from_address(id(array))
+    descriptor, pair = DtypeHeader.from_address(id(dtype)), ctypes.c_int64 * 2
+    letters = f"{dtype.kind}{dtype.char}{dtype.byteorder}".encode()
+    return (
+        (header.type, header.data, header.ndim, header.base, header.dtype)
+        == (id(np.ndarray), array.__array_interface__["data"][0], 2, id(array.base), id(dtype))
+        and header.flags == ALIGNED | WRITEABLE
+        and struct.unpack("=3sxi", struct.pack("=q", descriptor.identity)) == (letters, dtype.num)
+        # Pointers come last: to follow a wrong one would crash.
+        and tuple(pair.from_address(header.shape)) == array.shape
+        and tuple(pair.from_address(header.strides)) == array.strides
+    )

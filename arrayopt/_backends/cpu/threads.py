@@ -1,5 +1,6 @@
 """The worker threads: how many a job gets, and their lives."""
 
+import _thread
 import atexit
 import ctypes
 import functools
@@ -7,14 +8,17 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from types import BuiltinFunctionType
 
 import numpy as np
 
 from ..._arrays.types import Indices
 from . import workers
-from .jit import NativeCode, once, python_api
+from .jit import NativeCode, python_api
 from .launch import Job
+from .lock import once
 from .numpy_abi import address_of
+from .quota import cpu_quota
 
 MAX_THREADS = 64
 ELEMENTS_PER_THREAD = 1 << 15
@@ -28,11 +32,11 @@ CHUNK_OVERHEAD = 128
 
 
 def available_threads() -> int:
-    """The processors that this process may use, capped by OMP_NUM_THREADS."""
+    """The processors that this process may use, capped by its CPU quota and OMP_NUM_THREADS."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     cap = int(requested) if requested.isdecimal() else MAX_THREADS
-    return max(1, min(usable or 1, cap, MAX_THREADS))
+    return max(1, min(usable or 1, cap, cpu_quota() or cap, MAX_THREADS))
 
 
 def share(job: Job, lengths: Indices, cost: int = 1) -> Callable[[], None] | None:
@@ -58,6 +62,11 @@ def _held_lock() -> int:
     return int(lock)
 
 
+def _threads_are_green() -> bool:
+    """After gevent's patching, a worker would run on the caller's thread and never give it back."""
+    return not isinstance(_thread.start_new_thread, BuiltinFunctionType)
+
+
 class Pool:
     """Runs one job at a time; a caller who finds it busy works alone."""
 
@@ -80,7 +89,7 @@ class Pool:
             os.register_at_fork(before=self._stop, after_in_child=self._reset)
 
     def start_workers(self, count: int) -> None:
-        if len(self.threads) + 1 >= count:
+        if len(self.threads) + 1 >= count or _threads_are_green():
             return
         with self._lock:
             for me in range(len(self.threads) + 1, count):
