@@ -22,6 +22,7 @@ nav:
   - scikit-learn.md
   - torch-and-jax.md
   - gpu.md
+  - platforms.md
   - beyond-dense.md
   - writing-a-rule.md
   - migration.md
