@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, cast
 
+from ._arrays.labels import is_labelled
 from ._arrays.leaves import Model, is_writable
 from ._arrays.libraries import NUMPY
-from ._arrays.trees import map_leaves
+from ._arrays.trees import leaves_of, map_leaves
 from ._arrays.types import Array, Tree
 from ._backends.select import backend_name
 from ._ending import Ending
@@ -99,7 +100,8 @@ class Optimizer:
         if not self.held:
             return params
         absent = map_leaves(lambda _: None, params)
-        mode = STEP if is_writable(params) else RENEW
+        moving = leaves_of(self._state.without_settings(params))
+        mode = STEP if is_writable([x for x in moving if not is_labelled(x)]) else RENEW
         return cast(Params, self._advance(params, absent, mode, lr, FLUSH))
 
     def _advance(
@@ -170,7 +172,8 @@ class Optimizer:
         """Return each element's unit under the option `x_scale`. A frozen leaf has zeros."""
         with self._lock:
             return cast(
-                Params, self._stationarity.option("x_scale", self.policy, self._state, params)
+                Params,
+                self._stationarity.option("x_scale", self.policy, self._state, params, params),
             )
 
     def penalty(self, params: Tree) -> float:

@@ -1,6 +1,7 @@
 """Any policy as a `torch.optim.Optimizer`. This is the only module that imports torch."""
 
 import numbers
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +17,9 @@ from ._state.migration import RUN_KEY
 
 __all__ = ["Optimizer"]
 
+_OF_TORCH = "param", "initial_lr", "max_", "min_lr", "base_momentum"
+"""The keys of a group that torch itself, or a scheduler, sets."""
+
 
 class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """Steps a module's parameters by their `.grad`, with any policy.
@@ -29,6 +33,8 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         check_policy_argument(policy)
         self.inner, self._groups = _optimizer.Optimizer(policy), ParamGroups(own_copy(policy))
         self._tensors: dict[str, torch.Tensor] = {}
+        self._floats: dict[str, torch.Tensor] = {}
+        """Those that could ever have a gradient."""
         super().__init__(params, self._groups.defaults())
         self._groups.apply(self.param_groups, self.inner)
 
@@ -36,8 +42,14 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """Add parameters, which start with fresh state."""
         for key in sorted(param_group.keys() - self._groups.keys):
             # A group may have a name of the user's own, but a number is meant for the rule.
-            if isinstance(param_group[key], numbers.Real | tuple) and key != "params":
+            if isinstance(param_group[key], numbers.Real | tuple) and not key.startswith(_OF_TORCH):
                 raise ValueError(f"{self.inner.policy!r} has no field {key!r}, which a group sets")
+        if (
+            "lr" in param_group
+            and callable(getattr(self.inner.policy, "lr", None))
+            and not self.param_groups
+        ):
+            raise ValueError("a group cannot set lr, since the policy has a schedule for it")
         super().add_param_group(param_group)
         group, first = self.param_groups[-1], len(self._tensors)
         paths = group.get("param_names") or [str(first + i) for i in range(len(group["params"]))]
@@ -45,12 +57,23 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             del self.param_groups[-1]
             raise ValueError("two parameters have one name; give each module's a prefix")
         self._tensors |= zip(paths, group["params"], strict=True)
+        self._floats = {
+            k: x for k, x in self._tensors.items() if x.is_floating_point() or x.is_complex()
+        }
         self._groups.paths.append(frozenset(paths))
         for path in paths:
             self.inner.add(path)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. `closure` computes the loss and its gradients, and returns the loss."""
+        listed = [x for group in self.param_groups for x in group["params"]]
+        if len(listed) != len(self._tensors) or any(
+            map(operator.is_not, listed, self._tensors.values())
+        ):
+            raise ValueError(
+                "the tensors in param_groups have been edited; use add_param_group for new ones, "
+                "and assign to a tensor's .data to replace it"
+            )
         self._groups.apply(self.param_groups, self.inner)
         if self.inner.policy.searches:
             return self._search(closure)
@@ -58,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if closure:
             with torch.enable_grad():
                 loss = closure()
-        self.inner.step(self._tensors, {path: x.grad for path, x in self._tensors.items()})
+        self.inner.step(self._floats, {path: x.grad for path, x in self._floats.items()})
         return loss
 
     def _search(self, closure: Callable[[], Any] | None) -> torch.Tensor:
@@ -66,6 +89,10 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if closure is None:
             raise TypeError(f"{self.inner.policy!r} needs a closure, for its trial points")
         tensors = {path: x for path, x in self._tensors.items() if x.requires_grad}
+        if (
+            self.inner.t and tensors.keys() != self.inner.state.keys()
+        ):  # a layer was frozen or freed
+            self.inner.reset()
         point = {path: x.detach().clone() for path, x in tensors.items()}
 
         def load(values: dict[str, torch.Tensor]) -> None:
@@ -89,7 +116,12 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         saved = _mapped(_as_tensor, self.inner.state_dict())
         by_position = {i: saved[path] for i, path in enumerate(self._tensors) if path in saved}
         own = {"state": by_position, "run": saved[RUN_KEY], "paths": list(self._tensors)}
-        return {**super().state_dict(), **own}
+        theirs = super().state_dict()
+        groups = [
+            {k: v for k, v in each.items() if _is_plain(v)}
+            for each in _mapped(_as_number, theirs["param_groups"])
+        ]
+        return {**theirs, **own, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, parameters are matched by their position, whatever their names."""
@@ -104,11 +136,26 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         run["leaves"] = {renamed[path]: leaf for path, leaf in run["leaves"].items()}
         arrays = {paths[i]: own for i, own in state_dict["state"].items()} | {RUN_KEY: run}
         self.inner.load_state_dict(_mapped(_as_array, arrays))
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
+        super().load_state_dict(
+            {"state": {}, "param_groups": [now | saved for now, saved in pairs]}
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"inner": self.inner, "_groups": self._groups, "_tensors": self._tensors}
+        own = {
+            "inner": self.inner,
+            "_groups": self._groups,
+            "_tensors": self._tensors,
+            "_floats": self._floats,
+        }
         return {**super().__getstate__(), **own}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `torch.load` opens it. Anything else, such as a projection, comes from the script."""
+    return all(
+        type(each) in (bool, int, float, str, torch.Tensor) for each in optree.tree_leaves(value)
+    )
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -117,9 +164,11 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def _as_tensor(value: Any) -> Any:
     """`torch.load` takes neither NumPy's arrays nor its numbers."""
-    if isinstance(value, np.generic):
-        return value.item()
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else _as_number(value)
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _as_array(value: Any) -> Any:

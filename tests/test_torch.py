@@ -233,3 +233,42 @@ def test_an_equinox_module_trains_and_keeps_its_settings(policy, tmp_path):
     assert (result.fun < fun(model)[0] / 3, result.x[1].p) == (True, 0.25)
     assert "layers/0/layers/1/bias" in result.optimizer.state
     assert result.optimizer.backend == ("array-api" if policy.searches else "llvm")
+
+
+@frameworks
+def test_a_python_float_beside_jax_arrays_resumes_and_averages(tmp_path):
+    x, opt = {"w": jax.numpy.ones(2, "f4"), "b": 1.0}, ao.Optimizer(ao.SGD(lr=1, average=0.5))
+    with jax.enable_x64(False):
+        x = opt.update(x, x)
+        assert opt.averaged(x)["b"] == x["b"] == 0
+        ao.save(tmp_path / "run", opt)
+        assert ao.load(tmp_path / "run")[0].update(x, x)["b"] == 0
+
+
+@frameworks
+def test_tensors_can_still_be_resized_after_a_step():
+    opt, x, g = ao.Optimizer(ao.SGD(lr=1)), torch.ones(4), torch.ones(4)
+    opt.step(x, g)
+    opt.reset()
+    assert opt.step(x.resize_(999).fill_(3), g.resize_(999).fill_(1)).unique().tolist() == [2]
+
+
+@frameworks
+def test_groups_as_torch_users_edit_them(tmp_path):
+    x, index = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.arange(2), False)
+    x.grad, ball = torch.ones(2), ao.projections.Ball(9)
+    group = {"params": [x, index], "initial_lr": 0.5, "project": ball}
+    opt = Optimizer([group], ao.SGD(lr=0.5))
+    opt.inner.policy.maximize = True
+    torch.optim.lr_scheduler.StepLR(opt, 1, 0.5, last_epoch=0)
+    opt.step()
+    assert x.tolist() == [1.25, 1.25]
+    torch.save(opt.state_dict(), tmp_path / "opt")
+    opt.load_state_dict(torch.load(tmp_path / "opt"))
+    assert opt.param_groups[0]["project"] == ball
+    opt.param_groups[0]["params"][0] = x.detach()
+    with pytest.raises(ValueError, match="have been edited"):
+        opt.step()
+
+    Optimizer([("x", x)], ao.SGD(lr=0, groups={"x": {"lr": 0.25}})).step()
+    assert x.tolist() == [1, 1]

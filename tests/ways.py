@@ -50,7 +50,8 @@ class Way:
             if isinstance(leaf, np.ndarray):  # the portable path keeps per-array state in NumPy
                 return leaf.copy(order="K")
             if self.library == "cupy":
-                return leaf.get(order="A")
+                with self.xp.cuda.Device(leaf.data.device_id):
+                    return leaf.get(order="A")
             if self.library == "torch" and leaf.dtype == self.xp.bfloat16:
                 return leaf.float().numpy().astype(ml_dtypes.bfloat16)
             strict = self.library == "array_api_strict"

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from .dtypes import state_dtype
 from .errors import leaf_name
 from .leaves import Leaf, as_gradient, check_like
-from .libraries import Library, to_numpy
+from .libraries import CuPy, Library, to_numpy
+from .row_sums import sum_runs_on_gpu
 from .rows import Rows, is_sparse
 from .types import Array, Indices
 
 
-def _from_matrix(leaf: Leaf, matrix: Any) -> Rows:
+def _from_matrix(library: Library, leaf: Leaf, matrix: Any) -> Rows:
     if matrix.shape != leaf.shape:
         raise ValueError(
             f"{leaf_name(leaf.path, 'grads')} has shape {matrix.shape}, but "
@@ -23,11 +24,11 @@ def _from_matrix(leaf: Leaf, matrix: Any) -> Rows:
         matrix = matrix.to_sparse_coo()
         matrix = matrix if matrix.sparse_dim() == 1 else matrix.to_dense().to_sparse(1)
         return Rows(matrix._indices()[0], matrix._values())
-    entries = matrix.tocoo()
+    entries = (matrix.get() if type(matrix).__module__.startswith("cupyx") else matrix).tocoo()
     indices, position = np.unique(entries.coords[0], return_inverse=True)
     values = np.zeros((len(indices), *leaf.shape[1:]), entries.dtype)
     np.add.at(values, (position, *entries.coords[1:]), entries.data)
-    return Rows(indices, values)
+    return Rows(indices, library.adopt(values, leaf.device))
 
 
 def _checked_indices(leaf: Leaf, given: Any) -> Indices:
@@ -46,7 +47,7 @@ def _checked_indices(leaf: Leaf, given: Any) -> Indices:
 
 def compact(library: Library, leaf: Leaf, given: Any) -> tuple[Indices, Array]:
     """Check a sparse gradient. Return its rows, sorted and distinct, and a dense copy of theirs."""
-    rows = given if isinstance(given, Rows) else _from_matrix(leaf, given)
+    rows = given if isinstance(given, Rows) else _from_matrix(library, leaf, given)
     indices, tail = _checked_indices(leaf, rows.indices), leaf.shape[1:]
     values = as_gradient(library, leaf, rows.values)
     name = f"the values of {leaf_name(leaf.path, 'grads')}"
@@ -64,6 +65,8 @@ def compact(library: Library, leaf: Leaf, given: Any) -> tuple[Indices, Array]:
     with library.on(leaf.device), np.errstate(all="ignore"):
         values = library.astype(xp.reshape(values, (len(order), *tail)), state_dtype(leaf.dtype))
         values = library.take_rows(values, order)
+        if isinstance(library, CuPy) and not is_first.all():
+            return indices[is_first], sum_runs_on_gpu(library, values, is_first)
         return indices[is_first], _sum_runs(library, leaf, values, is_first)
 
 

@@ -9,3 +9,9 @@ class NonFiniteError(FloatingPointError):
 
 def leaf_name(path: str, tree: str = "params") -> str:
     return f"{tree}[{path!r}]" if path else tree
+
+
+CAPTURE_REFUSAL = (
+    "a step cannot be captured in a CUDA graph, which would replay this step's count, rate and "
+    "addresses; end the capture before it. Nothing was changed."
+)

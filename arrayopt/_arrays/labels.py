@@ -21,6 +21,37 @@ def is_labelled(value: object) -> bool:
     return not library_of(value) and hasattr(type(value), "__array__")
 
 
+def as_numpy(name: str, value: Any) -> Array:
+    """Refuse what one array of numbers would not stand for."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    inner = value.data if hasattr(type(value), "dims") and hasattr(type(value), "data") else value
+    if unit_of(inner) is not None:
+        raise TypeError(
+            f"{name} has a unit, which a step cannot give back to a {type(value).__name__}; pass "
+            "its bare values"
+        )
+    if hasattr(type(value), "columns") and len(set(value.dtypes)) > 1:
+        raise TypeError(f"{name} has columns of several dtypes; give them one, with astype")
+    try:
+        return np.asarray(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which is not one array; pass a dict of its arrays"
+        ) from None
+
+
+def marks(value: Any) -> tuple[Any, ...]:
+    return value.shape, _axes(value), unit_of(value)
+
+
+def has_other_marks(value: Any, earlier: tuple[Any, ...]) -> bool:
+    """Whether it has the same shape as before, but other labels or another unit."""
+    (shape, axes, unit), (old_shape, old_axes, old_unit) = marks(value), earlier
+    is_same = (unit is old_unit or unit == old_unit) and _agree(axes or [], old_axes or [])
+    return bool(shape == old_shape and not is_same)
+
+
 def relabelled(like: Any, values: Array) -> Any:
     """`values`, with the type, labels and unit of `like`."""
     if isinstance(like, np.ndarray):
@@ -41,7 +72,7 @@ def unit_of(value: Any) -> Any:
 
 def _axes(value: Any) -> Axes | None:
     if hasattr(type(value), "dims"):
-        return [(name, value.indexes.get(name)) for name in value.dims]
+        return [(name, getattr(value, "indexes", {}).get(name)) for name in value.dims]
     return [(None, index) for index in value.axes] if hasattr(type(value), "axes") else None
 
 
@@ -49,7 +80,7 @@ def _agree(ours: Axes, theirs: Axes) -> bool:
     """From the last axis, as in broadcasting."""
     return all(
         (None in (name, other_name) or name == other_name)
-        and (index is None or other is None or index.equals(other))
+        and (index is None or other is None or index is other or index.equals(other))
         for (name, index), (other_name, other) in zip(ours[::-1], theirs[::-1], strict=False)
     )
 
@@ -60,7 +91,15 @@ def conformed(path: str, x: Any, g: Any) -> Any:
         return g
     if (ours := _axes(x)) is not None and (theirs := _axes(g)) is not None:
         g = g if _agree(ours, theirs) else _aligned(path, x, g, ours)
-    return g if unit_of(g) is None else _as_numbers(path, unit_of(x), g)
+    if unit_of(g) is None:
+        return (
+            g if isinstance(g, np.ndarray) else as_numpy(leaf_name(path, "grads"), _of_one_dtype(g))
+        )
+    return _as_numbers(path, unit_of(x), g)
+
+
+def _of_one_dtype(g: Any) -> Any:
+    return np.asarray(g) if hasattr(type(g), "columns") else g
 
 
 def _aligned(path: str, x: Any, g: Any, ours: Axes) -> Any:

@@ -8,12 +8,13 @@ import numpy as np
 
 from .dtypes import PARAMETER_DTYPES, PARTS, dtype_name, state_dtype
 from .errors import leaf_name
-from .labels import conformed, is_labelled, relabelled
+from .labels import as_numpy, conformed, is_labelled, relabelled
 from .libraries import NUMPY, Library, library_of, to_numpy
 from .rows import is_sparse
 from .trees import flatten, leaves_of, pair_flattener, paths_of
 from .types import Array, Device, Tree
 
+MOST_UPLOADS = 256
 _NUMBER_DTYPES = ("float", "bfloat", "int", "uint")
 
 
@@ -83,7 +84,9 @@ def as_parameter(library: Library, path: str, in_place: bool, value: Any) -> Arr
     if type(value) is np.ndarray and library is NUMPY and (value.flags.writeable or not in_place):
         return value
     _refuse_mask(value, leaf_name(path))
-    value = np.asarray(value) if is_labelled(value) and not library_of(value) else value
+    value = (
+        as_numpy(leaf_name(path), value) if is_labelled(value) and not library_of(value) else value
+    )
     is_array = library_of(value) is not None
     if not is_array and not isinstance(value, float | int | complex | np.number):
         raise TypeError(
@@ -176,9 +179,24 @@ def check_like(leaf: Leaf, name: str, given: Any, array: Array) -> None:
         )
 
 
-def as_option(library: Library, leaf: Leaf, name: str, value: Any) -> Array:
+class Uploads(dict[object, tuple[object, Array]]):
+    """Options' arrays on a GPU. One is sent again only once it has changed on the host."""
+
+    def resident(self, library: Library, leaf: Leaf, name: str, value: Any) -> Array:
+        if library.name != "cupy" or library_of(value) not in (NUMPY, None):
+            return adopt(library, leaf, name, value)
+        host, key = to_numpy(value), (id(value), leaf.device)
+        contents = host.dtype, host.shape, host.tobytes()
+        if key not in self or self[key][0] != contents:
+            if key not in self and len(self) >= MOST_UPLOADS:  # as if each step had new arrays
+                self.clear()
+            self[key] = contents, adopt(library, leaf, name, value)
+        return self[key][1]
+
+
+def as_option(library: Library, leaf: Leaf, name: str, uploads: Uploads, value: Any) -> Array:
     """Return an option's array with the leaf's shape: for a complex leaf, once for each part."""
-    array = adopt(library, leaf, name, value)
+    array = uploads.resident(library, leaf, name, value)
     if leaf.dtype in PARTS:
         with library.on(leaf.device):
             array = (1 + 1j) * library.astype(array, leaf.dtype)

@@ -200,7 +200,8 @@ class CuPy(Library):
             return self.cupy.asarray(value)
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
-        return array.get(order="A")  # type: ignore[no-any-return]
+        with self.on(self.device(array)):  # `get` waits for the current device's stream
+            return array.get(order="A")  # type: ignore[no-any-return]
 
     def on(self, device: Device) -> contextlib.AbstractContextManager[Any]:
         return self.cupy.cuda.Device(device)  # type: ignore[no-any-return]

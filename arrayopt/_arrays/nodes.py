@@ -8,7 +8,9 @@ import dataclasses
 import numbers
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -63,6 +65,23 @@ def is_record(node: object) -> bool:
 
 def is_constant(node: object) -> bool:
     return type(node) in _constants
+
+
+def holds_arrays(constant: Any) -> bool:
+    """Whether it looks like a part of the model, in a container that is not known as a branch."""
+    if isinstance(constant, type | ModuleType | str | bytes | range):
+        return False
+    inside = list(
+        constant.values()
+        if isinstance(constant, Mapping)
+        else constant
+        if isinstance(constant, Sequence)
+        else ()
+    )
+    contents: Any = inside, getattr(constant, "__dict__", None)
+    return any(map(library_of, optree.tree_leaves(contents))) or hasattr(
+        constant, "named_parameters"
+    )
 
 
 def learn(leaves: list[Any]) -> bool:
@@ -130,7 +149,12 @@ def _dataclass_flattener(kind: type) -> Callable[[Any, type[Constant]], tuple[An
         if tuple(attributes) == fields:
             return attributes.values(), usual, fields
         names = tuple([name for name in fields if hasattr(node, name)])
-        others = {name: value for name, value in attributes.items() if name not in names}
+        # What was cached from the old arrays would be wrong for the new.
+        others = {
+            name: value
+            for name, value in attributes.items()
+            if name not in names and not isinstance(getattr(kind, name, None), cached_property)
+        }
         return (
             [getattr(node, k) for k in names],
             (kind, names, holder(others) if others else None),

@@ -1,5 +1,6 @@
 """Flattening parameters and gradients side by side, and naming their leaves by path."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import optree
 
 from .errors import leaf_name
-from .nodes import PARAMS, Constant, is_constant, learn
+from .nodes import PARAMS, Constant, holds_arrays, is_constant, learn
 from .types import Tree
 
 Keys = tuple[Any, ...]
@@ -66,16 +67,19 @@ def pair_flattener(structure: optree.PyTreeSpec, paths: list[str], grads: Tree) 
     """For `(params, grads)` like these. It raises ValueError for trees of another structure."""
     if structure.is_leaf():
         return list
+    constants = _checked_constants(structure, grads) if structure.namespace else []
     try:
         structure.flatten_up_to(grads)
     except ValueError:
-        return _flattener_by_path(structure, paths, grads)
+        return _flattener_by_path(structure, paths, constants, grads)
     return optree.treespec_tuple([structure, structure], namespace=PARAMS).flatten_up_to
 
 
-def _flattener_by_path(structure: optree.PyTreeSpec, paths: list[str], grads: Tree) -> Flatten:
+def _flattener_by_path(
+    structure: optree.PyTreeSpec, paths: list[str], constants: list[str], grads: Tree
+) -> Flatten:
     """Match leaves whose containers differ: a tuple for a list, or None for a whole branch."""
-    own, constants = flatten(grads, is_leaf=is_constant)[1], _checked_constants(structure, grads)
+    own = flatten(grads, is_leaf=is_constant)[1]
     position = {path: i for i, path in enumerate(map(_path, _keys(own)))}
     absent = {
         _path(keys) for keys in _keys(flatten(grads, is_leaf=is_constant, none_is_leaf=True)[1])
@@ -105,13 +109,21 @@ def _checked_constants(structure: optree.PyTreeSpec, grads: Tree) -> list[str]:
     """The paths of the parameters' constants. A gradient may repeat one, or have None or 0."""
 
     def by_path(tree: Tree) -> dict[str, Any]:
-        leaves, own = flatten(tree, is_leaf=is_constant)
+        leaves, own = flatten(tree, is_leaf=is_constant, none_is_leaf=True)
         return dict(zip(map(_path, _keys(own)), leaves, strict=True))
 
     params, given = by_path(structure.unflatten([0.0] * structure.num_leaves)), by_path(grads)
     constants = [path for path, value in params.items() if is_constant(value)]
-    for path in given.keys() & constants:
-        value, g = params[path], given[path]
+    for path in constants:
+        value, prefixes = params[path], itertools.accumulate(path.split("/"), "{}/{}".format)
+        if any(given.get(prefix, ...) is None for prefix in ("", *prefixes)):
+            continue
+        if holds_arrays(value):
+            raise TypeError(
+                f"{leaf_name(path)} is of type {type(value).__name__}, whose arrays cannot be "
+                "trained; put them in a dict or a dataclass, or give it a gradient of None"
+            )
+        g = given.get(path, value)
         is_void = isinstance(g, np.ndarray) and g.dtype.names is not None  # JAX's float0
         if not (is_void or Constant(g) in (Constant(value), Constant(0))):
             raise TypeError(

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from .errors import CAPTURE_REFUSAL
 from .libraries import Library
 from .types import Array
 
@@ -36,29 +38,25 @@ class Views:
         return contextlib.nullcontext()
 
 
-class TorchOnHost(Views):
+class _Memory:
+    """Another library's, which that keeps alive."""
+
+    def __init__(self, **interface: Any) -> None:
+        self.__array_interface__ = interface | {"version": 3}
+
+
+class TorchViews(Views):
     def __init__(self) -> None:
         self._torch = importlib.import_module("torch")
         self._bfloat16 = self._torch.bfloat16
 
-    def view(self, array: Array) -> Array:
-        if array.dtype is not self._bfloat16:
-            return self._export(array)
+    def _numpy_dtype(self, dtype: Any) -> np.dtype[Any]:
+        if dtype is not self._bfloat16:
+            return np.dtype(str(dtype).removeprefix("torch."))
         if not importlib.util.find_spec("ml_dtypes"):
             raise TypeError("NumPy has no bfloat16 of its own")
-        bits = self._export(array.view(self._torch.int16))
-        return bits.view(importlib.import_module("ml_dtypes").bfloat16)
-
-    def view_all(self, arrays: list[Array]) -> list[Array]:
-        """With no Python for each tensor, which would double the time of a small model's step."""
-        try:
-            with self._torch.no_grad():
-                return list(map(self._torch.Tensor.numpy, arrays))
-        except TypeError:
-            return super().view_all(arrays)
-
-    def _export(self, array: Array) -> Array:
-        return (array.detach() if array.requires_grad else array).numpy()
+        importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+        return np.dtype("bfloat16")
 
     def wrapped(self, views: list[Array]) -> list[Array]:
         load = self._torch.from_dlpack
@@ -72,21 +70,62 @@ class TorchOnHost(Views):
         self._torch.autograd.graph.increment_version(arrays)
 
 
-class TorchOnGpu(TorchOnHost):
+class TorchOnHost(TorchViews):
+    """A view is made from an address, since `Tensor.numpy` would forbid any later `resize_`.
+
+    It owns nothing, and so can serve whatever tensor is next found with the same layout there.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        tensor, field = self._torch.Tensor, operator.attrgetter
+        self._readers: tuple[Any, ...] = (
+            tensor.data_ptr,
+            field("shape"),
+            tensor.stride,
+            field("dtype"),
+        )
+        self._readers += type, field("is_cpu"), tensor.is_neg, tensor.is_conj
+        self._at = functools.lru_cache(4096)(self._view_at)
+
+    def view(self, array: Array) -> Array:
+        return self.view_all([array])[0]
+
+    def view_all(self, arrays: list[Array]) -> list[Array]:
+        return list(map(self._at, *[map(read, arrays) for read in self._readers]))
+
+    def _view_at(self, address: int, shape: Any, strides: Any, dtype: Any, *rest: Any) -> Array:
+        kind, is_cpu, *pending = rest
+        if not is_cpu or any(pending) or kind not in (self._torch.Tensor, self._torch.nn.Parameter):
+            raise TypeError("its values are not simply in the host's memory")
+        own = self._numpy_dtype(dtype)
+        if not address:
+            return np.empty(0, own).reshape(shape)
+        strides, typestr = tuple(own.itemsize * each for each in strides), f"|V{own.itemsize}"
+        memory = _Memory(
+            data=(address, False), shape=tuple(shape), strides=strides, typestr=typestr
+        )
+        return np.asarray(memory).view(own)
+
+
+class TorchOnGpu(TorchViews):
     def __init__(self, device: int) -> None:
         super().__init__()
         self._cupy, self._device = importlib.import_module("cupy"), device
 
-    view_all = Views.view_all
-
-    def _export(self, array: Array) -> Array:
+    def view(self, array: Array) -> Array:
         if array.get_device() != self._device or array.is_neg():
             raise TypeError("it is on another device, or its sign is pending")
-        return self._cupy.from_dlpack(array.detach())
+        if array.dtype is not self._bfloat16:
+            return self._cupy.from_dlpack(array.detach())
+        bits = self._cupy.from_dlpack(array.view(self._torch.int16))
+        return bits.view(self._numpy_dtype(array.dtype))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         cuda, theirs = self._cupy.cuda, self._torch.cuda.current_stream(self._device)
+        if self._torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(CAPTURE_REFUSAL)
         with cuda.Device(self._device):
             outer = cuda.get_current_stream()
             if outer.ptr == theirs.cuda_stream:
@@ -135,9 +174,9 @@ def views_of(library: Library, arrays: Sequence[Array]) -> Views | None:
     views = _views(library.name, arrays[0].get_device() if is_cuda else -1)
     if views is None:
         return None
-    try:
-        with views.running():
+    with views.running():
+        try:
             list(map(views.view, arrays))
-    except NOT_VIEWABLE:
-        return None
+        except NOT_VIEWABLE:
+            return None
     return views

@@ -1,8 +1,9 @@
 """What a back end provides: memory for state, and a way to launch passes over many arrays."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from .._arrays.dtypes import precision
 from .._arrays.leaves import Leaf
 from .._arrays.libraries import NUMPY, Library
 from .._arrays.overlap import Overlaps
-from .._arrays.types import Array, Indices, Write
+from .._arrays.types import Array, Device, Indices, Write
 from .._tracing.passes import Pass
 from .reader import Expected, Read, Reader
 from .stager import Staged, Stager
@@ -26,6 +27,11 @@ class Members(bytes):
     def rows(self) -> dict[int, int]:
         """By slot, for those that are covered."""
         return {slot: row for slot, row in enumerate(memoryview(self).cast("i")) if row != ABSENT}
+
+    @cached_property
+    def as_words(self) -> bytes:
+        """Padded to 64 bits; or empty, if every leaf takes the first row."""
+        return self + bytes(len(self) % 8) if any(self) else b""
 
     @cached_property
     def is_everyone(self) -> bool:
@@ -48,6 +54,8 @@ class Table:
         self.arrays: list[Array] = []
         self.selections: dict[int, Indices] = {}
         """For a leaf with a row-sparse gradient, the rows that the gradient holds."""
+        self.shared: dict[Device, Any] = {}
+        """What the runners on each device have in common."""
 
 
 class Runner(ABC):
@@ -93,6 +101,9 @@ class Backend(ABC):
 
     def store(self, leaves: tuple[Leaf, ...], fields: Fields) -> Store:
         return self.store_type(self.library, self.vectors, leaves, fields)
+
+    def refuse_capture(self, devices: Iterable[Device]) -> None:  # noqa: B027
+        """Raise if work on these devices is being recorded, and not run."""
 
     def reader(self, expected: Sequence[Expected | None], table: Table, overlaps: Overlaps) -> Read:
         return Reader(

@@ -5,6 +5,7 @@ import operator
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,10 +14,21 @@ from .._arrays.dtypes import PARTS, from_pairs, to_pairs
 from .._arrays.errors import leaf_name
 from .._arrays.types import Array, Write
 from .backend import Launchers, Members
+from .stacks import Stacks
 
 
 class ByLeaf(dict[int, Array | float]):
     """A value for each member of a block, by slot."""
+
+
+class Spilled(ByLeaf):
+    """Each member's elements, in the scratch memory of this name."""
+
+    name: str
+
+
+class Fresh(ByLeaf):
+    """Arrays that nothing else refers to."""
 
 
 class Block:
@@ -78,7 +90,8 @@ class Block:
 
     def spilled(self, name: str) -> ByLeaf:
         scratch, library = self.runner.scratch, self.runner.library
-        arrays = ByLeaf((slot, scratch.read(name, slot)) for slot in self.members.rows)
+        arrays = Spilled((slot, scratch.read(name, slot)) for slot in self.members.rows)
+        arrays.name = name
         if self.runner.like.dtype not in PARTS:
             return arrays
         with library.on(scratch.device):
@@ -91,13 +104,13 @@ class Block:
 
         It is copied at once, as the function may use its memory again for the next leaf.
         """
-        summaries, store = [ByLeaf() for _ in places], self.runner.store
+        summaries, store = list[ByLeaf](Fresh() for _ in places), self.runner.store
         with store.library.on(store.device):
-            for slot in self.members.rows:
+            for slots in self._alike(function, arguments):
                 try:
-                    result = function(*[a[slot] if type(a) is ByLeaf else a for a in arguments])
+                    result = self._result(function, slots, arguments)
                 except (TypeError, ValueError) as error:
-                    error.args = (f"{leaf_name(store.leaves[slot].path)}: {error}",)
+                    error.args = (f"{leaf_name(store.leaves[slots[0]].path)}: {error}",)
                     raise
                 values = result if isinstance(result, tuple) else (result,)
                 if len(values) != len(places):
@@ -106,11 +119,44 @@ class Block:
                         "annotation, as in -> tuple[Array, Summary]"
                     )
                 for place, summary, value in zip(places, summaries, values, strict=True):
-                    if place:
-                        self._fill(place, slot, value)
+                    if place and len(slots) > 1:
+                        self._stacks.write(place, slots, value)
+                    elif place:
+                        self._fill(place, slots[0], value)
+                    elif len(slots) > 1:
+                        stack = copy.deepcopy(value)
+                        summary |= {slot: stack[i, ...] for i, slot in enumerate(slots)}
                     else:
-                        summary[slot] = copy.deepcopy(value)
+                        summary[slots[0]] = copy.deepcopy(value)
         return summaries
+
+    @cached_property
+    def _stacks(self) -> Stacks:
+        return Stacks(self.runner.scratch)
+
+    def _alike(self, function: object, arguments: Sequence[object]) -> Iterable[list[int]]:
+        """The slots for each call: all with the same shapes and numbers, if the function allows."""
+        if not getattr(function, "takes_stacks", False):
+            return [[slot] for slot in self.members.rows]
+        own = [each for each in arguments if isinstance(each, ByLeaf)]
+        found: dict[object, list[int]] = {}
+        for slot in self.members.rows:
+            looks = [getattr(each[slot], "shape", each[slot]) for each in own]
+            found.setdefault((self._stacks.kind(slot), *looks), []).append(slot)
+        return found.values()
+
+    def _result(self, function: Any, slots: list[int], arguments: Sequence[object]) -> Any:
+        if len(slots) == 1:
+            return function(*[a[slots[0]] if isinstance(a, ByLeaf) else a for a in arguments])
+        return function(*[self._stacked(each, slots) for each in arguments], stacked=True)
+
+    def _stacked(self, argument: object, slots: list[int]) -> object:
+        if isinstance(argument, Spilled):
+            return self._stacks.read(argument.name, slots)
+        if not isinstance(argument, ByLeaf):
+            return argument
+        values = [argument[slot] for slot in slots]
+        return self.runner.library.xp.stack(values) if hasattr(values[0], "shape") else values[0]
 
     def _fill(self, name: str, slot: int, result: Array) -> None:
         library, leaf = self.runner.library, self.runner.scratch.leaves[slot]
@@ -125,7 +171,10 @@ class Block:
         store = self.runner.store
         memory = store.writable(field)
         if isinstance(value, ByLeaf):
-            copies = [(slot, store.own_copy(field, each)) for slot, each in value.items()]
+            copies = [
+                (slot, store.own_copy(field, each, type(value) is not Fresh))
+                for slot, each in value.items()
+            ]
             return [(operator.setitem, memory, *copy) for copy in copies]
         if self.members.is_everyone:
             return [store.vectors.assigning(memory, ..., value)]

@@ -74,7 +74,7 @@ class Store:
             else:
                 self.read(name, slot)[...] = self.vectors.adopt(array, self.device)
 
-    def own_copy(self, name: str, array: Array) -> Array:
+    def own_copy(self, name: str, array: Array, copy: bool = True) -> Array:
         dtype = self.fields.get(name, ELEMENTWISE).dtype(self.leaves[0].dtype)
-        array = self.library.astype(self.library.adopt(array, self.device), dtype, copy=True)
+        array = self.library.astype(self.library.adopt(array, self.device), dtype, copy=copy)
         return np.asarray(array) if isinstance(array, np.generic) else array

@@ -1,5 +1,6 @@
 """Policies, trees and state as JSON, with their arrays set aside."""
 
+import enum
 import importlib
 import importlib.util
 from collections.abc import Collection
@@ -92,6 +93,8 @@ def without_classes(params: Tree, is_in_record: bool = False) -> Tree:
         if is_record(node):
             children, _, names, _ = optree.tree_flatten_one_level(node, namespace=PARAMS)
             return {k: without_classes(each, True) for k, each in zip(names, children, strict=True)}
+        if isinstance(node, enum.Enum):
+            return node.value if type(node.value) in _PLAIN else node.name
         if is_constant(node):
             is_value = type(node) in _PLAIN or isinstance(node, np.generic | range)
             return None if not is_value and (is_in_record or callable(node)) else node

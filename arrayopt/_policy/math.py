@@ -108,6 +108,15 @@ def array_function[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     return _marked(function, record)
 
 
+def takes_stacks[F: Callable[..., object]](function: F) -> F:
+    """Mark, inside `array_function`, one that may also get several leaves along a first axis.
+
+    It is then called with `stacked=True`.
+    """
+    vars(function)["takes_stacks"] = True
+    return function
+
+
 def follow_rate(first_lr: float, lr: float) -> tuple[float, float]:
     """For a rule that only starts from its rate: the first non-zero one, and `lr` over that."""
     first_lr = first_lr or lr

@@ -21,6 +21,9 @@ class _Number:
     def __call__(self, t: int) -> float:
         return self.value
 
+    def __repr__(self) -> str:
+        return repr(self.value)
+
 
 @dataclass(frozen=True)
 class _Among:
@@ -28,6 +31,9 @@ class _Among:
 
     def __call__(self, path: str, _: object) -> bool:
         return path in self.paths
+
+    def __repr__(self) -> str:
+        return f"<the group of {min(self.paths)!r}>"
 
 
 def _rule_of(policy: Policy) -> Any:
@@ -76,10 +82,11 @@ class ParamGroups:
                 raise ValueError("set groups in the policy or in param_groups, but not in both")
             if any("lr" in own for own in changes[1:]):
                 raise ValueError(f"{self._policy!r} has no one rate for a group to replace")
-            opt.lr_factor = changes[0].pop("lr") / (self._own_rate() or 1.0)
+            rate, own_rate = changes[0].pop("lr"), self._own_rate()
+            opt.lr_factor = rate / own_rate if own_rate else 1.0
         if not self._assigned(changes):
             live = [{k: self._as_live(k, value) for k, value in own.items()} for own in changes]
-            opt.policy, self._live = self._policy_with(live), live
+            opt.policy, self._live = self._policy_with(opt.policy, live), live
         # A tensor may be changed in place, so it is read again at every step.
         self._seen = [] if any(library_of(value) for own in now for value in own) else now
 
@@ -119,13 +126,13 @@ class ParamGroups:
                     return False
         return True
 
-    def _policy_with(self, live: list[Fields]) -> Policy:
-        policy: Policy = own_copy(self._policy)
+    def _policy_with(self, current: Policy, live: list[Fields]) -> Policy:
+        policy: Policy = own_copy(current)
         rule, (first, *others) = _rule_of(policy), live
         changed = {k: v for k, v in first.items() if not same_value(v, getattr(rule, k))}
         pairs = zip(self.paths[1:], others, strict=True)
         groups = {_Among(paths): own for paths, own in pairs if own and paths}
-        rule.set_params(**changed | ({"groups": groups} if groups else {}))
+        rule.set_params(**changed | ({} if self._has_groups else {"groups": groups or None}))
         return policy
 
 

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Iterator
 from itertools import starmap
 from operator import call
+from types import FunctionType, MethodType
 
-from .._arrays.types import Write
+from .._arrays.types import Write, cached
 
 _SIGNALS = list(map(int, signal.valid_signals()))
 
@@ -20,6 +21,16 @@ def commit(writes: list[Write], runs_python: bool = False) -> None:
             commit(writes)
     else:
         any(starmap(call, writes))
+
+
+def has_python(writes: list[Write]) -> bool:
+    """Whether a write is itself written in Python. It may still call into Python if not."""
+    return any(map(_is_python, [type(write[0]) for write in writes]))
+
+
+@cached
+def _is_python(kind: type) -> bool:
+    return kind in (FunctionType, MethodType) or isinstance(kind.__call__, FunctionType)
 
 
 @contextlib.contextmanager

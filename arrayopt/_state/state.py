@@ -1,5 +1,6 @@
 """The state of a run."""
 
+import numbers
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -12,6 +13,7 @@ from .._arrays.dtypes import state_dtype
 from .._arrays.errors import leaf_name
 from .._arrays.leaves import Leaf, Model, projected_leaf
 from .._arrays.libraries import library_of, to_numpy
+from .._arrays.trees import flatten, paths_of
 from .._arrays.types import Array, Tree
 from .._backends.store import Store
 from .._leaf_states import LeafStates
@@ -115,6 +117,17 @@ class State:
         if position is None:
             return Cohort()
         return self.cohorts[self.cohort_of[position]].after(self.t - self.since)
+
+    def without_settings(self, params: Tree) -> Tree:
+        """With None for each Python number that has had no gradient, as it may be a setting."""
+        leaves, structure = flatten(params)
+        if not any(isinstance(x, numbers.Number) for x in leaves):
+            return params
+        cohorts = map(self.cohort, paths_of(structure))
+        return structure.unflatten(
+            None if isinstance(x, numbers.Number) and not (own.steps or own.moves) else x
+            for x, own in zip(leaves, cohorts, strict=True)
+        )
 
     def resting(self) -> set[int]:
         """The positions of the leaves that do not move."""

@@ -4,12 +4,14 @@ The engine then sees a dict of plain arrays by path, and knows nothing of torch,
 """
 
 import contextlib
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .._arrays import labels
+from .._arrays.errors import leaf_name
 from .._arrays.leaves import Model, as_parameter
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.trees import pair_flattener
@@ -64,12 +66,21 @@ class Bridge:
         self._is_all_viewed = len(self._viewed) == len(model.given)
         self._options = settings if self._labelled else None
         self._accumulates = settings.accumulate > 1
+        self._numbers = {
+            i: np.dtype(leaf.dtype).type
+            for i, (leaf, x) in enumerate(zip(model.leaves, model.given, strict=True))
+            if isinstance(x, numbers.Number)
+        }
+        """They take the dtype that they would have beside the library's own arrays."""
+        self.marks = {model.paths[i]: labels.marks(model.given[i]) for i in self._labelled}
         check_options(model, settings)
         groups = settings.assign(model.paths, model.given)
         self._moving = [i for i, own in enumerate(groups) if not settings.groups[own].static.frozen]
         self._written = sorted(set(self._moving).intersection(self._viewed))
         for i in self._written if mode is STEP else ():
             as_parameter(model.library, model.paths[i], True, model.given[i])
+        written = [i for i in self._labelled if mode is STEP and i in self._moving]
+        _refuse_unwritable({model.paths[i]: model.given[i] for i in written})
 
     def crossing(self, params: Tree, grads: Tree, settings: Settings, mode: Mode) -> list[Any]:
         """The parameters and the gradients as given, and then as views; or [] if they differ."""
@@ -87,7 +98,11 @@ class Bridge:
             plain = self._viewing(given) if self._viewed else given.copy()
         except NOT_VIEWABLE:
             return []
+        for i, kind in self._numbers.items():
+            plain[i] = kind(given[i])
         for i in self._labelled:
+            if labels.has_other_marks(given[i], self.marks[self._paths[i]]):
+                return []
             slopes[i] = labels.conformed(self._paths[i], given[i], slopes[i])
             plain[i] = _memory_of(given[i]) if mode is STEP else np.asarray(given[i])
         return [given, slopes, plain, list(map(self._gradient, slopes)) if self._viewed else slopes]
@@ -139,9 +154,35 @@ class Bridge:
         wrapped = self.views.wrapped([results[i] for i in self._viewed]) if self.views else []
         for i, array in zip(self._viewed, wrapped, strict=True):
             results[i] = array
+        for i in self._numbers:
+            results[i] = type(given[i])(results[i])
         for i in self._labelled:
             results[i] = labels.relabelled(given[i], results[i])
         return self._structure.unflatten(results)
+
+
+def _refuse_unwritable(given: dict[str, Any]) -> None:
+    """Of arrays that are written back by assignment, which must not fail after the step."""
+    seen: dict[int, str] = {}
+    for path, x in given.items():
+        if (other := seen.setdefault(id(x), path)) != path:
+            raise ValueError(f"{leaf_name(other)} and {leaf_name(path)} share memory; list it once")
+        if not isinstance(x, np.ndarray):
+            try:
+                labels.assign(x, np.array(x))
+            except ValueError:
+                raise ValueError(f"{leaf_name(path)} is read-only; use update") from None
+
+
+def _refuse_other_marks(model: Model, state: State) -> None:
+    """The state goes by position, and holds bare numbers."""
+    for path, x in zip(model.paths, model.given, strict=True):
+        earlier = state.bridge.marks.get(path) if state.bridge and labels.is_labelled(x) else None
+        if earlier and state.cohort(path).steps and labels.has_other_marks(x, earlier):
+            raise ValueError(
+                f"{leaf_name(path)} has other labels, another order or another unit than at "
+                "earlier steps; put them back, or reset its state"
+            )
 
 
 def _memory_of(x: Any) -> Array:
@@ -167,6 +208,7 @@ def bridged(
     if not needs_bridge(model := Model(params), settings, backend):
         state.bridge = None
         return run(params, grads)
+    _refuse_other_marks(model, state)
     state.bridge = bridge = Bridge(model, grads, settings, mode, backend)
     with bridge.views.running() if bridge.views else contextlib.nullcontext():
         return bridge.run(run, params, bridge.crossing(params, grads, settings, mode), state)

@@ -8,7 +8,7 @@ from .._arrays import leaves
 from .._arrays.compaction import as_dense, compact
 from .._arrays.dtypes import dtype_name, itemsize, part_dtype, precision
 from .._arrays.errors import leaf_name
-from .._arrays.leaves import Leaf, Model
+from .._arrays.leaves import Leaf, Model, Uploads
 from .._arrays.libraries import library_of
 from .._arrays.overlap import footprint
 from .._arrays.rows import is_sparse
@@ -55,6 +55,7 @@ class CheckedCall:
         shown = dict(zip(*originals, strict=True)) if originals else None
         self.mode, self.library, self.leaves = mode, model.library, model.leaves
         self.structure, self.backend = model.structure, backend_for(model.library, backend)
+        self.backend.refuse_capture({leaf.device for leaf in model.leaves})
         self.paths, self.groups = (
             model.paths,
             settings.assign(
@@ -73,6 +74,8 @@ class CheckedCall:
     def _check(self, params: list[Array], grads: list[Array], settings: Settings) -> None:
         library, groups = self.library, [settings.groups[i] for i in self.groups]
         frozen = [group.static.frozen for group in groups]
+        self._settings = {i for i, x in enumerate(params) if grads[i] is None and not library_of(x)}
+        """The Python numbers that have no gradient."""
         sparse = {i for i, g in enumerate(grads) if is_sparse(g) and not frozen[i]}
         self.sparse = {i for i in sparse if groups[i].steps_rows and self.mode is not READ}
         for i in sorted(self.sparse):
@@ -80,8 +83,7 @@ class CheckedCall:
             self.leaves[i] = self.leaves[i]._replace(order="C")
 
         for i, leaf in enumerate(self.leaves):
-            is_idle_number = grads[i] is None and not library_of(params[i])
-            in_place = self.mode is STEP and not (frozen[i] or is_idle_number)
+            in_place = self.mode is STEP and not (frozen[i] or i in self._settings)
             convert = partial(leaves.as_parameter, library, leaf.path, in_place)
             self._add(X, leaf, params[i], convert, is_unused=frozen[i])
         for i, leaf in enumerate(self.leaves):
@@ -90,10 +92,12 @@ class CheckedCall:
             else:
                 convert = partial(as_dense if i in sparse else leaves.as_gradient, library, leaf)
                 self._add(G, leaf, grads[i], convert, is_unused=frozen[i])
+        uploads = Uploads()
         for key in self.options:
             for i, leaf in enumerate(self.leaves):
-                convert = partial(leaves.as_option, library, leaf, str(key))
-                self._add(str(key), leaf, groups[i].arrays.get(key), convert, is_unused=frozen[i])
+                convert = partial(leaves.as_option, library, leaf, str(key), uploads)
+                is_unused = frozen[i] or i in self._settings
+                self._add(str(key), leaf, groups[i].arrays.get(key), convert, is_unused)
 
     def option_arrays(self, settings: Settings) -> list[Array]:
         return [settings.groups[i].arrays.get(key) for key in self.options for i in self.groups]
@@ -105,7 +109,7 @@ class CheckedCall:
         """Expect a gradient that is None now to come back as it was, under the same settings."""
         if self.backend is not earlier.backend or self.leaves != earlier.leaves:
             return
-        for leaf in range(len(self.leaves)):
+        for leaf in set(range(len(self.leaves))) - self._settings:
             if self.operands[i := len(self.leaves) + leaf] == Operand():
                 self.operands[i] = earlier.operands[i]
                 self.converters |= {i: earlier.converters[i]} if i in earlier.converters else {}

@@ -29,6 +29,7 @@ class Operands:
     def __init__(self, call: CheckedCall) -> None:
         self.call, self.mode, self.leaves = call, call.mode, call.leaves
         self.library, self.backend = call.library, call.backend
+        self._gpus = {leaf.device for leaf in call.leaves} if call.library.name == "cupy" else ()
         self.missing = b""
         """For each leaf, whether the last call's gradient was None; or empty, if none was."""
         self._flatten, self._converts = call.flatten, bool(call.converters or call.options)
@@ -60,6 +61,8 @@ class Operands:
 
     def load(self, params: Tree, grads: Tree, settings: Settings) -> list[Array] | None:
         """Fill the table and return the arrays, or None if they differ from those checked."""
+        if self._gpus:
+            self.backend.refuse_capture(self._gpus)
         try:
             arrays = self._flatten((params, grads))
             selected = self._convert(arrays, settings) if self._converts else None

@@ -11,6 +11,8 @@ from .._tracing.trace import Diverged
 from .blocks import StepBlock
 from .ranks import Ranks
 
+type Pools = dict[tuple[Scope, str | None], dict[int, Sequence[float]]]
+
 
 def run_blocks(
     blocks: list[StepBlock], inputs: tuple[object, ...], ranks: Ranks | None
@@ -25,25 +27,42 @@ def run_blocks(
             runs = [block.program.among_blocks(block, calls, inputs) for block in blocks]
             outcomes: dict[int, Outcome] = {}
             answers: dict[int, Sequence[Array] | None] = dict.fromkeys(range(len(runs)))
+            pools: Pools = {}
             while answers:
-                pools: dict[tuple[Scope, str | None], dict[int, Sequence[float]]] = {}
+                launched: dict[int, Sequence[Array] | None] = {}
                 for i, answer in answers.items():
                     try:
                         scope, values = runs[i].send(answer)
-                        while scope is Scope.LEAF:
-                            scope, values = runs[i].send(_whole_norms(blocks[i], values, ranks))
-                        tuner = blocks[i].kind.tuner if scope is Scope.TUNER else None
-                        pools.setdefault((scope, tuner), {})[i] = values
+                        # Ranks must exchange in one order, whatever passes each takes.
+                        while scope is Scope.LEAF or (scope is Scope.BLOCK and ranks):
+                            whole = (
+                                values
+                                if scope is Scope.BLOCK
+                                else _whole_norms(blocks[i], values, ranks)
+                            )
+                            scope, values = runs[i].send(whole)
                     except StopIteration as end:
                         outcomes[i] = end.value
-                answers = {}
-                for (scope, _), terms in pools.items():
-                    answers |= dict.fromkeys(
-                        terms, _pooled(terms.values(), scope is Scope.MODEL, ranks)
-                    )
+                        continue
+                    if scope is Scope.BLOCK:
+                        launched[i] = values
+                    else:
+                        tuner = blocks[i].kind.tuner if scope is Scope.TUNER else None
+                        pools.setdefault((scope, tuner), {})[i] = values
+                answers = launched or _answers(pools, ranks)
             return [outcomes[i] for i in range(len(runs))]
         except Diverged as branch:
             blocks = [*blocks[:i], *blocks[i].halves(branch.args[0]), *blocks[i + 1 :]]
+
+
+def _answers(pools: Pools, ranks: Ranks | None) -> dict[int, Sequence[Array] | None]:
+    """This empties the pools. Terms are added in the order of their blocks."""
+    answers: dict[int, Sequence[Array] | None] = {}
+    for (scope, _), terms in pools.items():
+        pooled = _pooled(map(terms.__getitem__, sorted(terms)), scope is Scope.MODEL, ranks)
+        answers |= dict.fromkeys(terms, pooled)
+    pools.clear()
+    return dict(sorted(answers.items()))
 
 
 def _pooled(terms: Iterable[Sequence[float]], are_norms: bool, ranks: Ranks | None) -> list[float]:

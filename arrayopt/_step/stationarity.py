@@ -82,19 +82,23 @@ class Stationarity:
         return not self._run(count_too_large, READ, policy, run, params, grads, gtol)
 
     def penalty(self, policy: Policy, run: State, params: Tree) -> float:
-        return float(self._run(sum_penalties, READ, policy, run, params, params))
+        return float(
+            self._run(sum_penalties, READ, policy, run, params, run.without_settings(params))
+        )
 
     def gradient(self, policy: Policy, run: State, params: Tree, grads: Tree) -> Tree:
         return self._run(store_projected_gradient, CHANGE, policy, run, params, grads)
 
-    def option(self, name: str, policy: Policy, run: State, params: Tree) -> Tree:
-        """Its value for each element, after groups, broadcasting and rounding."""
-        return self._run(STORE_OPTION[name], CHANGE, policy, run, params, params)
+    def option(self, name: str, policy: Policy, run: State, params: Tree, moving: Tree) -> Tree:
+        """Its value for each element, after groups and rounding; or 0, where `moving` is None."""
+        return self._run(STORE_OPTION[name], CHANGE, policy, run, params, moving)
 
     def feasible(self, policy: Policy, run: State, params: Tree) -> Tree:
         if not any(group.is_bounded or group.project for group in settings_of(policy).groups):
             return params
-        return self._run(store_feasible_point, UPDATE, policy, run, params, params)
+        return self._run(
+            store_feasible_point, UPDATE, policy, run, params, run.without_settings(params)
+        )
 
     def _run(
         self, function: Function, mode: Mode, policy: Policy, run: State,

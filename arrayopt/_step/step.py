@@ -10,7 +10,7 @@ from .._policy.policy import Policy, check_policy_argument
 from .._policy.ranges import NOT_NEGATIVE
 from .._policy.settings import Numbers, settings_of
 from .._state.cohorts import Key, Values
-from .._state.commit import commit
+from .._state.commit import commit, has_python
 from .._state.state import State
 from .._tracing.program import Outcome
 from .bridge import NeedsBridge, bridged
@@ -83,7 +83,8 @@ def take_step(
     if may_overflow:
         changes["may_overflow"] = True
     writes.append((state.__dict__.update, changes if source is state else vars(source) | changes))
-    commit(writes, operands.library is not NUMPY and mode is not UPDATE)
+    is_native = operands.library is NUMPY or mode is UPDATE
+    commit(writes, not is_native and (not operands.backend.writes_by_address or has_python(writes)))
     return operands.results(params, arrays, bool(unmoved)) if operands.delivers else params
 
 

@@ -28,6 +28,7 @@ class Scope(Enum):
     TUNER = "sums, over the blocks that share a self-tuning rule"
     MODEL = "norms, over every block"
     LEAF = "each leaf's norms, over the processes that hold its pieces"
+    BLOCK = "a launch's own sums, which are read once the other blocks have launched too"
 
 
 class Constant(NamedTuple):

@@ -183,7 +183,9 @@ class Lowering:
 
     def _write_sums(self, sums: list[Node]) -> None:
         self._done.update(sums)
-        self._lines.append(Line(f"{_tuple(map(self._name, sums))} = {self._launch(sums, {})}"))
+        target, launch = _tuple(map(self._name, sums)), self._launch(sums, {})
+        waiting = f"{target} = yield Scope.BLOCK, {launch}"
+        self._lines.append(Line(f"{target} = {launch}", None, waiting))
         if norms := [self._name(node) for node in sums if node.level is Level.LEAF]:
             self._write_pool(_tuple(norms), Scope.LEAF, _tuple(norms))
         self._test_requirements()

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._arrays.errors import leaf_name
+from .._arrays.leaves import Model
 from .._arrays.types import Tree
 from .._ending import Status
 from .._optimizer import Optimizer
@@ -65,7 +67,11 @@ def minimize(
         gtol = None if gtol is None else NOT_NEGATIVE.read("gtol", gtol)
         chosen, checkpoints = _sorted(callbacks)
         if not is_finite(x := starting_point(x0)):
-            raise ValueError("x0 is not finite")
+            model = Model(x)
+            path = next(
+                p for p, each in zip(model.paths, model.arrays, strict=True) if not is_finite(each)
+            )
+            raise ValueError(f"{leaf_name(path, 'x0')} is not finite")
         objective = Objective(UserFunction(fun, jac, args, x).loss_and_grads, team, evaluations)
         _refuse_disagreement(team, (maxiter, maxfev, gtol, batches is None), chosen, checkpoints)
 

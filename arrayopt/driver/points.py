@@ -55,7 +55,11 @@ def _as_floats(leaf: Any) -> Any:
     if isinstance(leaf, list | tuple | int | np.integer) and not is_record(leaf):
         leaf = leaf if isinstance(leaf, bool) else np.asarray(leaf)
     if is_labelled(leaf):
-        return leaf.astype(float) if np.asarray(leaf).dtype.kind in "iu" else leaf
+        dtypes = (
+            set(leaf.dtypes) if hasattr(type(leaf), "columns") else {getattr(leaf, "dtype", None)}
+        )
+        is_float = len(dtypes) == 1 and getattr(dtypes.pop(), "kind", "f") not in "iu"
+        return leaf if is_float else leaf.astype(float)
     library = library_of(leaf)
     if library and dtype_name(leaf).startswith(("int", "uint")):
         return library.xp.astype(leaf, library.widest_float(library.device(leaf)))

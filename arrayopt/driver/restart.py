@@ -198,9 +198,11 @@ def _compare_parameters(saved: Tree, x0: Tree) -> None:
     theirs, ours = ({leaf.path: leaf for leaf in Model(x).leaves} for x in (saved, x0))
     for path in sorted(theirs.keys() ^ ours.keys()):
         raise ValueError(f"only {'the file' if path in theirs else 'x0'} has {leaf_name(path)}")
+    numbers = {path for path, x in zip(theirs, Model(saved).given, strict=True) if type(x) is float}
     for path, leaf in ours.items():
         dtypes = leaf.dtype, "float32" if leaf.dtype == "bfloat16" else leaf.dtype
-        if theirs[path].shape != leaf.shape or theirs[path].dtype not in dtypes:
+        is_number = path in numbers  # whose dtype depends on the library beside it
+        if theirs[path].shape != leaf.shape or not (is_number or theirs[path].dtype in dtypes):
             raise ValueError(
                 f"its {leaf_name(path)} has shape {theirs[path].shape} and dtype "
                 f"{theirs[path].dtype}, and not {leaf.shape} and {leaf.dtype}"

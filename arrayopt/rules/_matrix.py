@@ -8,7 +8,7 @@ from array_api_compat import array_namespace, device
 
 from .._arrays.types import Array, Schedule
 from .._policy.direct import update_rule
-from .._policy.math import Summary, array_function, ema, norm, rms
+from .._policy.math import Summary, array_function, ema, norm, rms, takes_stacks
 from .._policy.policy import Policy
 from .._policy.ranges import (
     Count,
@@ -31,14 +31,24 @@ class AdafactorState(NamedTuple):
 
 
 @array_function
+@takes_stacks
 def factored_squares(
-    squares: Array, rows: Summary, columns: Summary, beta: float, least: float
+    squares: Array,
+    rows: Summary,
+    columns: Summary,
+    beta: float,
+    least: float,
+    stacked: bool = False,
 ) -> tuple[Array, Array, Summary, Summary]:
     """Return two factors of the mean of g², and the next state."""
     xp = array_namespace(squares)
-    if squares.ndim < 2:
+    if stacked:  # a fresh state is one number for each leaf
+        rows = xp.reshape(rows, rows.shape + (1,) * (squares.ndim - rows.ndim))
+    if squares.ndim - stacked < 2:
         rows = ema(rows, squares, beta)
-        return rows, xp.ones_like(columns), rows, columns
+        return rows, xp.ones((), dtype=rows.dtype, device=device(rows)), rows, columns
+    if stacked:
+        columns = xp.reshape(columns, columns.shape + (1,) * (squares.ndim - columns.ndim))
     height, width = squares.shape[-2] or 1, squares.shape[-1] or 1
     rows = ema(rows, xp.sum(squares, axis=-1, keepdims=True) / width, beta)
     columns = ema(columns, xp.sum(squares, axis=-2, keepdims=True) / height, beta)
@@ -91,29 +101,36 @@ class Adafactor(Policy):
 
 
 @array_function
+@takes_stacks
 def orthogonalised(
-    matrix: Array, steps: int, a: float, b: float, c: float, scaling: str | None
+    matrix: Array,
+    steps: int,
+    a: float,
+    b: float,
+    c: float,
+    scaling: str | None,
+    stacked: bool = False,
 ) -> Array:
     """Push the singular values of a matrix, none above 1, towards 1, and scale it by its shape."""
-    if matrix.ndim < 2:
+    if matrix.ndim - stacked < 2:
         raise ValueError(
             "Muon steps only matrices and filters; give it those, and another rule the rest, as in "
             "AdamW(groups={'*/weight': Muon()})"
         )
     xp, shape = array_namespace(matrix), matrix.shape
-    rows, columns = shape[0], math.prod(shape[1:])
-    matrix = xp.reshape(matrix, (rows, columns))
-    wide = matrix.T if rows > columns else matrix
-    identity = xp.eye(wide.shape[0], dtype=wide.dtype, device=device(wide))
+    rows, columns = shape[stacked], math.prod(shape[stacked + 1 :])
+    matrix = xp.reshape(matrix, (*shape[:stacked], rows, columns))
+    wide = matrix.mT if rows > columns else matrix
+    identity = xp.eye(wide.shape[-2], dtype=wide.dtype, device=device(wide))
     diagonal = a * identity
     for _ in range(steps):
-        gram = wide @ wide.T
-        wide = (diagonal + b * gram + c * (gram @ gram.T)) @ wide
+        gram = wide @ wide.mT
+        wide = (diagonal + b * gram + c * (gram @ gram.mT)) @ wide
     if scaling == "match_rms_adamw":
         scale = 0.2 * math.sqrt(max(rows, columns))
     else:
         scale = math.sqrt(max(1, rows / max(1, columns)))
-    return xp.reshape(scale * (wide.T if rows > columns else wide), shape)
+    return xp.reshape(scale * (wide.mT if rows > columns else wide), shape)
 
 
 @update_rule

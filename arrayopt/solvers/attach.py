@@ -32,14 +32,15 @@ def attached(opt: Optimizer, model: Model, team: Team, idle: Collection[int]) ->
 
     The `idle` leaves are numbers that have no gradient, and so are settings.
     """
-    policy, state, params = opt.policy, opt._state, model.structure.unflatten(model.arrays)
+    policy, state, params = opt.policy, opt._state, _plain(model, idle)
     space = space_of(model, settings := settings_of(policy), team, idle)
     check_options(model, settings)
     state.check_fits(model.leaves)
     for path, record in state.records.items():
         record.check_rule(path, settings.groups[0].rule_name, state.cohort(path).steps)
+    moving = model.structure.unflatten(None if i in idle else x for i, x in enumerate(model.arrays))
     options = {
-        name: model.entries(opt._stationarity.option(name, policy, state, params))
+        name: model.entries(opt._stationarity.option(name, policy, state, params, moving))
         for name in sorted(set[str]().union(*(group.options_on for group in settings.groups)))
     }
     _note_leaves(state, space, options.get("x_scale", []))
@@ -48,6 +49,11 @@ def attached(opt: Optimizer, model: Model, team: Team, idle: Collection[int]) ->
         method: Method[Any] = policy.method(policy, settings, state, problem)  # type: ignore[attr-defined]
     state.plan = method
     return method
+
+
+def _plain(model: Model, idle: Collection[int]) -> Tree:
+    pairs = enumerate(zip(model.given, model.arrays, strict=True))
+    return model.structure.unflatten(given if i in idle else x for i, (given, x) in pairs)
 
 
 def numbers_in(model: Model) -> list[int]:
@@ -64,7 +70,8 @@ def _note_leaves(state: State, space: Space, scales: list[Array]) -> None:
     """With the sizes that `x_scale="x0"` keeps. After an edit of a leaf, the method starts anew."""
     records, kept = {}, {}
     for i, (leaf, group) in enumerate(zip(space.leaves, space.groups, strict=True)):
-        records[leaf.path] = Record(leaf.shape, leaf.dtype, group.rule_name, 0)
+        counts = () if i in space.idle else (group.rule_name, 0)
+        records[leaf.path] = Record(leaf.shape, leaf.dtype, *counts)
         kept[leaf.path] = {"x_scale": scales[i]} if group.scales_by_start else {}
     if {k: v[:3] for k, v in state.records.items()} != {k: v[:3] for k, v in records.items()}:
         cohorts = {"cohorts": [Cohort(key=0, moves=True)], "cohort_of": [0], "since": state.t}

@@ -27,7 +27,7 @@ class Packing:
         self.structure, self.leaves, self.paths = model.structure, model.leaves, model.paths
         self._kinds = list(map(type, model.given))
         self.groups = [settings.groups[i] for i in settings.assign(model.paths, model.given)]
-        self._idle, self._lent = idle, dict[int, Any]()
+        self.idle, self._lent = idle, dict[int, Any]()
         frozen = {*idle, *(i for i, group in enumerate(self.groups) if group.static.frozen)}
         self.moving = [i for i in range(len(self.leaves)) if i not in frozen]
         if not (own := [self.leaves[i] for i in self.moving]):
@@ -94,7 +94,7 @@ class Packing:
         flatten = pair_flattener(self.structure, self.paths, tree)
         arrays = flatten((self.structure.unflatten(self.paths), tree))[len(self.leaves) :]
         for i, x in self._lent.items():
-            if i in self._idle and name == "grads" and arrays[i] is not None:
+            if i in self.idle and name == "grads" and arrays[i] is not None:
                 as_parameter(self.library, self.paths[i], True, x)  # which refuses a number
             arrays[i] = conformed(self.paths[i], x, arrays[i])
         for i in self.moving:

@@ -147,3 +147,37 @@ def test_a_refused_step_leaves_a_series_as_it_was():
     with pytest.raises(ao.NonFiniteError):
         opt.step({"a": x, "b": np.ones(1)}, {"a": x, "b": [np.nan]})
     assert x.equals(SERIES)
+
+
+def test_flush_changes_labelled_arrays_in_place_beside_a_setting():
+    x, opt = {"s": SERIES * 0, "w": np.zeros(1), "p": 0.5}, ao.Optimizer(ao.SGD(lr=1, accumulate=3))
+    opt.step(x, {"s": SERIES, "w": np.ones(1), "p": None})
+    assert opt.flush(x) is x
+    assert (x["s"].tolist(), x["w"]) == ([-1, -2], -1)
+
+
+@pytest.mark.parametrize(("x", "other"), [(SERIES, SERIES[::-1]), (VALUES * u.m, VALUES * u.cm)])
+def test_a_parameter_must_keep_its_order_and_its_unit(x, other):
+    opt = ao.Optimizer(ao.Adam())
+    opt.update(x, x)
+    with pytest.raises(ValueError, match="another order or another unit"):
+        opt.update(other, other)
+    opt.reset("")
+    assert dress(opt.update(other, other)) == dress(other)
+
+
+@pytest.mark.parametrize(
+    ("x", "words"),
+    [
+        (pd.DataFrame({"a": [1.0], "b": [1]}), "columns of several dtypes"),
+        (xr.DataArray(np.ones(1) * u.m), "has a unit"),
+        (xr.DataArray(np.broadcast_to(1.0, 2)), "read-only"),
+        (xr.Dataset({"a": 1.0}), "not one array"),
+        ([SERIES, SERIES], "share memory"),
+    ],
+)
+def test_what_could_not_be_written_back_is_refused_before_the_step(x, words):
+    opt = ao.Optimizer(ao.SGD(lr=1))
+    with pytest.raises((TypeError, ValueError), match=rf"params\['x.*{words}"):
+        opt.step({"x": x}, {"x": x})
+    assert opt.t == 0

@@ -1,7 +1,10 @@
 """Dataclasses as branches, constants that pass through, a model that grows, and groups by test."""
 
+import collections
 import dataclasses
+import functools
 import pickle
+import types
 from collections.abc import Callable
 
 import numpy as np
@@ -204,3 +207,35 @@ def test_a_job_with_a_function_for_a_group_restarts(tmp_path):
 def test_a_group_that_gets_no_leaf_is_refused(groups, words):
     with pytest.raises(ValueError, match=words):
         ao.init(ao.Adam(groups=groups), {"embed": np.ones(2)})
+
+
+@pytest.mark.parametrize("kind", [ao.YellowFin, ao.LBFGS])
+@pytest.mark.parametrize("high", [0.25, np.full(3, 0.25)])
+def test_options_leave_a_setting_alone(kind, high):
+    result = ao.minimize(to_three, net(), kind(bounds=(None, high), l1=1), jac=True)
+    assert settings(result.x) == settings(net())
+    assert result.optimizer.penalty(result.x) == pytest.approx(6 * 0.25 + 3 * 0.5)
+
+
+@pytest.mark.parametrize("holder", [types.SimpleNamespace, collections.UserDict])
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_arrays_in_an_unknown_container_are_refused_unless_their_gradient_is_none(
+    holder, is_repeated
+):
+    x, opt = {"w": np.ones(1), "more": holder(v=np.ones(1))}, ao.Optimizer(ao.SGD(lr=1))
+    with pytest.raises(TypeError, match=r"params\['more'\].*whose arrays cannot be trained"):
+        opt.step(x, x if is_repeated else {"w": x["w"]})
+    assert opt.step(x, x | {"more": None})["w"] == 0
+
+
+def test_a_new_dataclass_does_not_keep_what_was_cached():
+    @dataclasses.dataclass
+    class Model:
+        w: np.ndarray
+
+        @functools.cached_property
+        def total(self):
+            return self.w.sum()
+
+    model = Model(np.ones(2))
+    assert (model.total, ao.Optimizer(ao.SGD(lr=1)).update(model, model).total) == (2, 0)

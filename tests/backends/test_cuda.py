@@ -1,11 +1,16 @@
 """What is particular to the CUDA back end. The rest of the suite reaches it through `way`."""
 
 import importlib.util
+import re
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import arrayopt as ao
 from arrayopt._backends.cuda import backend, source
@@ -21,7 +26,7 @@ from .test_kernels import RULE_OPERATIONS, operation_probe
 def cupy():
     fake = EMULATED.xp
     yield fake
-    fake.settings.reverse = False
+    fake.settings.reverse = fake.settings.is_capturing = False
 
 
 @pytest.fixture(scope="session")
@@ -72,7 +77,7 @@ def test_addresses_passed_by_value_are_not_copied_to_each_thread(nvrtc, monkeypa
     module = source.module
     monkeypatch.setattr(source, "module", lambda *a, **k: module(*a, **k, capacity=capacity))
     text = ao.explain(ao.YellowFin(), "float32", "cuda")
-    assert f"addresses[{capacity}]" in text
+    assert f"words[{capacity}]" in text
     assert ".local" not in nvrtc(text)
 
 
@@ -213,8 +218,174 @@ def test_a_step_runs_on_the_current_stream():
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x, g = cupy.zeros(1000), cupy.ones(1000)
         opt.step(x, g)
-        stream.begin_capture()  # records only this stream's work, and fails on any wait
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            opt.step(x, g)
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            ao.Optimizer(ao.LARS()).step(x, g)
+        stream.end_capture()
         opt.step(x, g)
-        graph = stream.end_capture()
-        graph.launch(), graph.launch()
-        assert x.get().tolist() == [-3] * 1000
+        assert (x.get().tolist(), opt.t) == ([-2] * 1000, 2)
+
+
+@pytest.mark.gpu
+def test_the_state_is_read_after_the_work_on_its_own_devices_stream():
+    cupy = importlib.import_module("cupy")
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("this needs two devices")
+    opt = ao.Optimizer(ao.SGD(lr=1, momentum=0.5, nonfinite="propagate"))
+    with cupy.cuda.Device(1), cupy.cuda.Stream(non_blocking=True):
+        opt.step(cupy.zeros(9), cupy.ones(9))
+        with cupy.cuda.Device(0):
+            assert opt.state_dict()[""]["velocity"].tolist() == [1] * 9
+
+
+@pytest.mark.gpu
+def test_a_launch_runs_no_python_that_a_signal_could_interrupt():
+    cupy, frames = importlib.import_module("cupy"), []
+    opt, x = ao.Optimizer(ao.Adam()), cupy.ones(9)
+    opt.step(x, x + 1)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_back.f_code.co_name == "commit":
+            frames.append(frame.f_code)
+
+    g, reserved = x + 1, cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(reserved.malloc):
+        sys.setprofile(note)
+        opt.step(x, g)
+        sys.setprofile(None)
+    assert (frames, reserved.total_bytes()) == ([], 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["csr", "coo"])
+def test_cupys_own_sparse_matrix_is_a_gradient(form):
+    cupy, sparse = map(importlib.import_module, ("cupy", "cupyx.scipy.sparse"))
+    g = getattr(sparse, f"{form}_matrix")(getattr(scipy.sparse, f"{form}_matrix")(np.eye(3, 2)))
+    assert_same(
+        ao.Optimizer(ao.SGD(lr=1, maximize=True)).step(cupy.zeros((3, 2)), g).get(), np.eye(3, 2)
+    )
+
+
+def test_a_scipy_gradient_and_a_numpy_number_go_with_device_arrays(cuda_way):
+    x = {"w": cuda_way.arrays(np.zeros((3, 2))), "b": np.float32(1)}
+    new = ao.Optimizer(ao.SGD(lr=1, maximize=True)).update(
+        x, {"w": scipy.sparse.eye_array(3, 2), "b": np.float32(2)}
+    )
+    assert_same((cuda_way.numpy(new["w"]), new["b"]), (np.eye(3, 2), np.float32(3)))
+
+
+@pytest.mark.parametrize("size", [1e-19, 1e-20, 1e-21, 1e-25])
+def test_a_norm_of_tiny_gradients_is_the_cpus(cuda_way, size):
+    x, grads = np.ones(2, "f4"), [np.full(2, size, "f4")]
+    found, expected = (way.trajectory(ao.LARS(lr=1), x, grads) for way in (cuda_way, FUSED))
+    assert_close(found, expected, 1e-5)
+
+
+class NoState(NamedTuple):
+    pass
+
+
+@ao.update_rule
+def many_sums(x, g, state: NoState, t, *, lr):
+    return -lr * g * sum(
+        k * each for k, each in enumerate(ao.totals(*[g * k for k in range(40)]))
+    ), state
+
+
+@dataclass(kw_only=True)
+class ManySums(ao.Policy):
+    lr: ao.Rate = 1e-6
+    rule = staticmethod(many_sums)
+
+
+def test_a_pass_may_have_many_sums(cuda_way):
+    x, grads = random_run(0, [(3000,)], 1)
+    assert_close(*(way.trajectory(ManySums(), x, grads) for way in (cuda_way, FUSED)))
+
+
+def test_many_sums_fit_in_shared_memory(nvrtc):
+    sizes = re.findall(r"\.shared .*\[(\d+)\]", nvrtc(ao.explain(ManySums(), "float32", "cuda")))
+    assert 0 < sum(map(int, sizes)) < 48 * 1024
+
+
+@pytest.mark.emulated
+def test_a_captured_step_is_refused(cupy):
+    opt, x = ao.Optimizer(ao.Adam()), EMULATED.arrays(np.ones(2))
+    for steps in range(2):
+        cupy.settings.is_capturing = True
+        cupy.events.clear()
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            opt.step(x, x)
+        assert (opt.t, list(cupy.events)) == (steps, [])
+        cupy.settings.is_capturing = False
+        opt.step(x, x)
+
+
+def steady_counts(cupy, policy, shapes, gradients=lambda grads, _: grads):
+    """The events of a later step, and CuPy's own operations; its result is the CPU's."""
+    x, grads = random_run(0, shapes, 5, "float32")
+    grads[1:] = [gradients(each, np.random.default_rng(i)) for i, each in enumerate(grads[1:])]
+    run = EMULATED.start(policy, x)
+    for g in grads:
+        g = [
+            ao.Rows(e.indices, EMULATED.arrays(e.values))
+            if type(e) is ao.Rows
+            else EMULATED.arrays(e)
+            for e in g
+        ]
+        cupy.events.clear()
+        cupy.operations.clear()
+        run.step_live(g)
+    counts = Counter(kind for kind, _ in cupy.events) + Counter(
+        operation=sum(f is not np.astype for f in cupy.operations)
+    )
+    on_host = FUSED.start(policy, x)
+    for g in grads:
+        on_host.step_live(g)
+    assert_close(run.params, on_host.params, 1e-4, 1e-6)
+    return counts
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", [ao.Adam, ao.YellowFin])
+@pytest.mark.parametrize(
+    ("options", "count", "share_missing"),
+    [
+        ({"groups": {str(i): {"lr_scale": 1 / (2 + i)} for i in range(40)}}, 40, 0),
+        ({}, 64, 0.5),
+        ({}, 300, 0),
+        ({"bounds": (np.zeros(8), np.ones(8))}, 50, 0),
+    ],
+)
+def test_a_steady_step_is_one_wait_and_two_launches(cupy, rule, options, count, share_missing):
+    def gradients(grads, rng):
+        return [None if rng.random() < share_missing else g for g in grads]
+
+    counts = steady_counts(cupy, rule(**options), [(8,)] * count, gradients)
+    counts["upload"] -= count == 300  # here each step's gradients are at new addresses
+    assert +counts == {"launch": 2, "wait": 1}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", [ao.Adam, ao.YellowFin])
+def test_groups_with_other_switches_share_the_wait(cupy, rule):
+    policy = rule(groups={"0": {"bounds": (0, 1)}, "1": ao.SGD()})
+    assert steady_counts(cupy, policy, [(8,)] * 3) == {"launch": 6, "wait": 1}
+
+
+@pytest.mark.emulated
+def test_repeated_rows_take_a_few_launches(cupy):
+    def gradients(grads, rng):
+        return [ao.Rows(rng.integers(3, size=4096), rng.standard_normal((4096, 2), "f4"))]
+
+    counts = steady_counts(cupy, ao.SGD(), [(9, 2)], gradients)
+    assert max(counts.values()) <= 4
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("rule", [ao.Adafactor, ao.Muon])
+def test_equal_matrices_share_their_launches(cupy, rule):
+    few, many = (steady_counts(cupy, rule(), [(4, 6), (3, 2, 2)] * n) for n in (2, 25))
+    assert few == many

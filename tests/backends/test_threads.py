@@ -57,6 +57,7 @@ def test_fork(four_threads):
 @pytest.mark.parametrize(("setting", "count"), [("1", 1), ("2,1", 2), ("99", 3), ("", 3), ("x", 3)])
 def test_affinity_and_omp_num_threads_are_honoured(monkeypatch, setting, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5}, raising=False)
+    monkeypatch.setattr(threads, "cpu_quota", lambda: None)
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
     assert threads.available_threads() == count
 

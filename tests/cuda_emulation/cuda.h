@@ -14,3 +14,4 @@ double sqrt(double), fabs(double), pow(double, double);
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }

@@ -14,7 +14,9 @@ import numpy as np
 from . import compiler
 
 events = collections.deque(maxlen=1000)
-settings = SimpleNamespace(reverse=False)
+operations = collections.deque(maxlen=10_000)
+"""CuPy's own, each of which would be a launch or a view."""
+settings = SimpleNamespace(reverse=False, is_capturing=False)
 _devices = [0]
 
 
@@ -31,7 +33,12 @@ class Device:
         _devices.pop()
 
 
-cuda = SimpleNamespace(Device=Device)
+_stream = SimpleNamespace(is_capturing=lambda: settings.is_capturing)
+cuda = SimpleNamespace(
+    Device=Device,
+    get_current_stream=lambda device: _stream,
+    runtime=SimpleNamespace(getDevice=lambda: _devices[-1]),
+)
 
 
 class ndarray:
@@ -57,6 +64,10 @@ class ndarray:
         with np.errstate(all="ignore"):
             _operand(self)[_operand(index)] = _operand(value)
 
+    @property
+    def mT(self):
+        return self._view(self._memory.mT)
+
     def reshape(self, shape, order="C"):
         return self._view(self._memory.reshape(shape, order=order))
 
@@ -71,6 +82,9 @@ class ndarray:
     def take(self, indices):
         return _on_device(np.take)(self, indices)
 
+    def __deepcopy__(self, _):
+        return self.copy()
+
     def copy(self):
         return ndarray(_operand(self).copy())
 
@@ -78,6 +92,7 @@ class ndarray:
         return len(self._memory)
 
     def get(self, order="C"):
+        assert self.data.device_id == _devices[-1], "get would wait for another device's stream"
         events.append(("wait", self.size))
         return self._memory.copy(order)
 
@@ -103,6 +118,7 @@ def _operand(value):
 def _on_device(function):
     def call(*args, device=None, **kwargs):
         assert device is None or device.id == _devices[-1]
+        operations.append(function)
         with np.errstate(all="ignore"):
             return ndarray(function(*map(_operand, args), **kwargs))
 

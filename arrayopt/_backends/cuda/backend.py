@@ -1,26 +1,29 @@
 """Launches passes on CuPy arrays, on their own device and its current stream."""
 
 import functools
-from collections.abc import Sequence
+import operator
+import struct
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from ..._arrays.errors import CAPTURE_REFUSAL
 from ..._arrays.leaves import Leaf
 from ..._arrays.libraries import CuPy
-from ..._arrays.types import Array, Write, cached
+from ..._arrays.types import Array, cached
 from ..._tracing.passes import Pass
 from ..backend import Backend, Launch, Members, Table
 from ..packed import SLOT, PackedRunner, PackedStore
 from ..store import Store
 from . import source
+from .sums import Partials, Pending
 
 OPTIONS = ("--fmad=false",)
 """Without contraction, results round as they do on the CPU."""
-CAPACITIES = (16, 448)
-"""Up to this many addresses go with the launch, if it then takes no more than `MOST_BYTES`."""
-MOST_BYTES = 4096
+CAPACITIES = (48, 464)
+"""Up to this many words of numbers, members and addresses go with a launch, in under 4 KB."""
 MOST_SUMMING_BLOCKS = 1024
 """Bounds what the host reads and adds. A change alters how sums round."""
 
@@ -52,6 +55,12 @@ class CudaRunner(PackedRunner):
         super().__init__(table, store, leaves, in_place)
         # New memory for each change, since an earlier launch may not have read the old yet.
         self._upload = functools.lru_cache(8)(functools.partial(_upload, self.library, self.like))
+        device = self.like.device
+        self._device, self._current = (
+            self.library.on(device),
+            self.library.cupy.cuda.runtime.getDevice,
+        )
+        self._partials = table.shared.setdefault(device, Partials(self.library, device))
 
     @functools.cached_property
     def _chunks(self) -> tuple[Array, Array]:
@@ -61,65 +70,79 @@ class CudaRunner(PackedRunner):
         return adopt(self.chunks, device), adopt(starts, device)
 
     def bind(self, step: Pass) -> Launch:
-        table, cupy = self.table, self.library.cupy
+        table, count, (all_chunks, _) = self.table, len(step.sums), self._chunks
         columns = [table.columns[name] for name in step.names.columns]
-        fitting = (n for n in CAPACITIES if source.argument_dtype(step, n).itemsize <= MOST_BYTES)
-        capacity = next((n for n in fitting if len(table.addresses) <= n), 0)
-        kernel, layout = _kernel(cupy, step, capacity), source.argument_dtype(step, capacity)
-        with self.library.on(self.like.device):
-            kernel.compile()
-            # If there are fewer CUDA blocks than chunks, they take them in turn.
-            blocks = max(1, len(self.chunks))
-            blocks = blocks if step.norm_count or step.stores else min(blocks, MOST_SUMMING_BLOCKS)
-            partials = cupy.empty((blocks, len(step.sums)), np.float64)
+        header = struct.Struct(f"{len(source.HEADER) + len(step.streams)}q").pack
+        kernels = functools.cache(functools.partial(self._kernel, step))
+        # If there are fewer CUDA blocks than chunks, they take them in turn.
+        blocks = max(1, len(self.chunks))
+        blocks = blocks if step.norm_count or step.stores else min(blocks, MOST_SUMMING_BLOCKS)
+        is_sparse, is_final, totals = step.is_sparse, step.is_final, step.total_count
 
-        def launch(members: Members, numbers: bytes, *vectors: Array) -> Sequence[Array | Write]:
-            chunks = self._chunks[0]
-            if step.is_sparse:
+        def launch(members: Members, numbers: bytes, *vectors: Array) -> Any:
+            chunks = all_chunks
+            if is_sparse:
                 chunks = self.library.adopt(self.selected(members), self.like.device)
-            # CuPy passes a structured array of one element by value.
-            packed, on_device = np.zeros(1, layout), {"chunks": chunks, "partials": partials}
-            if any(members):  # otherwise every leaf takes the first row
-                on_device["members"] = self._upload(members)
-            if len(numbers) > layout["numbers"].itemsize:
-                on_device["more_numbers"] = self._upload(numbers)
-            else:
-                packed["numbers"][0, : len(numbers) // 8] = np.frombuffer(numbers)
-            if capacity:
-                packed["addresses"][0, : len(table.addresses)] = table.addresses
-            else:
-                on_device["addresses"] = self._upload(table.addresses.tobytes())
-            for name, array in on_device.items():
-                packed[name] = array.data.ptr
             slabs, writes = self.slabs(step, members)
             memory = [*vectors, *slabs]
-            packed["streams"][0] = [array.data.ptr for array in memory] + columns
-            packed["chunk_count"] = len(chunks)
-            if step.is_final:
-                return [(self._start, kernel, blocks, packed, on_device, memory), *writes]
-            self._start(kernel, blocks, packed)
-            return self._sums(step, partials)
+            partials = self._partials.reserve(blocks * count) if count else 0
+            words, places, uploads = self._words(numbers, members.as_words)
+            kernel, dtype = kernels(CAPACITIES[len(words) > 8 * CAPACITIES[0]])
+            streams = *map(self.library.address, memory), *columns
+            data = header(chunks.data.ptr, chunks.shape[0], partials, *places, *streams) + words
+            # CuPy passes an array of one element by value.
+            argument = np.frombuffer(data.ljust(dtype.itemsize, b"\0"), dtype)
+            if is_final:
+                start = (
+                    (kernel,) if self._current() == self.like.device else (self._on_device, kernel)
+                )
+                held = operator.not_, (chunks, memory, uploads)  # until the launch, which is later
+                return [(*start, (blocks,), (source.THREADS,), (argument,)), held, *writes]
+            self._start(kernel, blocks, argument)
+            norms = self._norms(partials, count)[totals:] if step.norm_count else []
+            if not totals:
+                return norms
+            self._partials.expect(
+                pending := Pending(self._partials, count, totals, norms), blocks * count
+            )
+            return pending
 
         return launch
 
-    def _start(self, kernel: Any, blocks: int, packed: Array, *pointed_to: object) -> None:
-        with self.library.on(self.like.device):
-            kernel((blocks,), (source.THREADS,), (packed,))
+    def _kernel(self, step: Pass, capacity: int) -> tuple[Any, np.dtype[Any]]:
+        with self._device:
+            (kernel := _kernel(self.library.cupy, step, capacity)).compile()
+        # CuPy would go through a structured dtype field by field, at every launch.
+        return kernel, np.dtype(f"V{8 * (len(source.HEADER) + len(step.streams) + capacity)}")
 
-    def _sums(self, step: Pass, partials: Array) -> Sequence[Array | Write]:
-        norms = self._norms(partials)[step.total_count :] if step.norm_count else []
-        if not step.total_count:
-            return norms
-        with self.library.on(self.like.device), np.errstate(all="ignore"):
-            totals = partials.get().sum(axis=0)  # the only wait
-        return [*totals.tolist()[: step.total_count], *norms]
+    def _words(self, numbers: bytes, members: bytes) -> tuple[bytes, list[int], list[Array]]:
+        """What goes with the launch; the place of each part; and the parts that did not fit."""
+        words, places, uploads = b"", [], []
+        for part in (numbers, members, self.table.addresses.tobytes()):
+            if len(words) + len(part) <= 8 * CAPACITIES[-1]:
+                places.append(len(words) // 8 if part else -1)
+                words += part
+            else:
+                uploads.append(self._upload(part))
+                places.append(uploads[-1].data.ptr)
+        return words, places, uploads
 
-    def _norms(self, partials: Array) -> list[Array]:
+    def _start(self, kernel: Any, blocks: int, argument: Array) -> None:
+        if self._current() == self.like.device:
+            kernel((blocks,), (source.THREADS,), (argument,))
+        else:
+            self._on_device(kernel, (blocks,), (source.THREADS,), (argument,))
+
+    def _on_device(self, kernel: Any, *arguments: object) -> None:
+        with self._device:
+            kernel(*arguments)
+
+    def _norms(self, partials: int, count: int) -> list[Array]:
         """A vector of roots for each of a pass's sums."""
-        cupy, leaves, count = self.library.cupy, len(self.leaves), partials.shape[1]
-        with self.library.on(self.like.device):
+        cupy, leaves = self.library.cupy, len(self.leaves)
+        with self._device:
             roots = cupy.empty((count, leaves), self.dtype)
-        pointers = (array.data.ptr for array in (partials, self._chunks[1], roots))
+        pointers = partials, self._chunks[1].data.ptr, roots.data.ptr
         packed = np.array([(*pointers, leaves, count)], source.ADD_ROWS_DTYPE)
         kernel = _compile(cupy, source.add_rows_module(self.dtype), "add_rows")
         self._start(kernel, -(-roots.size // source.THREADS), packed)
@@ -133,6 +156,11 @@ def _upload(library: CuPy, like: Leaf, data: bytes) -> Array:
 class CudaBackend(Backend):
     store_type, runner_type, writes_by_address = CudaStore, CudaRunner, True
     library: CuPy
+
+    def refuse_capture(self, devices: Iterable[int]) -> None:
+        for device in devices:
+            if self.library.cupy.cuda.get_current_stream(device).is_capturing():
+                raise RuntimeError(CAPTURE_REFUSAL)
 
     def empty(self, like: Leaf) -> Array:
         with self.library.on(like.device):

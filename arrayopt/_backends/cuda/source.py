@@ -5,21 +5,29 @@ The text includes no header, since NVRTC has none.
 
 import textwrap
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from ..._tracing.operations import Operation
+from ..._tracing.operations import OPERATIONS, Operation
 from ..._tracing.passes import Number, Pass, Place, Stream
 from ..packed import Chunk
 
 THREADS = 256
 LANES = 4
 """The elements that a thread takes at a time."""
-NUMBERS_BY_VALUE = 32
+HEADER = "chunks", "chunk_count", "partials", "numbers", "members", "addresses"
+"""The words that begin a kernel's argument. After them come its streams, and then more words.
+
+A stream is an array's address, or where a column starts among the addresses. Each of the last
+three here is a position among those further words, or else the address of an upload. `members` is
+negative if every leaf takes the first row of numbers.
+"""
 
 _PRELUDE = f"""
 const int THREADS = {THREADS}, LANES = {LANES};
+
+// A pointer into the argument would make each thread copy all of it.
+#define WORD(part, i) (part < 4096 ? a.words[part + (i)] : ((const long long*)part)[i])
 
 template <class S> struct alignas(sizeof(S) * LANES > 16 ? 16 : sizeof(S) * LANES) Pack {{
     S lane[LANES];
@@ -46,22 +54,34 @@ template <class S> __device__ inline void store(S* p, const Pack<S>& pack, int c
     for (int j = 0; j < LANES; j++) if (j < count) p[j] = pack.lane[j];
 }}
 
-// Adds each thread's sums in a fixed order, and stores the block's row.
+// CuPy has subnormal floats flushed to zero, so a norm would vanish sooner than on the CPU.
+__device__ inline double square(float x) {{
+    if (fabsf(x) > 1.1e-19f || x != x) return x * x;
+    return fabsf(x) > 2.7e-23f ? (double)x * x : 0;
+}}
+
+// Adds each thread's sums in a fixed order, and stores the block's row. Shared memory holds a few.
 template <int N> __device__ inline void store_sums(const double (&sums)[N], double* partials) {{
-    const int GROUP = 16;
-    __shared__ double each[N][THREADS], groups[N][GROUP];
-    for (int k = 0; k < N; k++) each[k][threadIdx.x] = sums[k];
-    __syncthreads();
-    for (int n = threadIdx.x; n < N * GROUP; n += THREADS) {{
-        double total = 0;
-        for (int i = n % GROUP; i < THREADS; i += GROUP) total += each[n / GROUP][i];
-        groups[n / GROUP][n % GROUP] = total;
-    }}
-    __syncthreads();
-    if (threadIdx.x < N) {{
-        double total = 0;
-        for (int i = 0; i < GROUP; i++) total += groups[threadIdx.x][i];
-        partials[(long long)blockIdx.x * N + threadIdx.x] = total;
+    const int GROUP = 16, FEW = N < 8 ? N : 8;
+    __shared__ double each[FEW][THREADS], groups[FEW][GROUP];
+    #pragma unroll
+    for (int first = 0; first < N; first += FEW) {{
+        const int count = N - first < FEW ? N - first : FEW;
+        #pragma unroll
+        for (int k = 0; k < count; k++) each[k][threadIdx.x] = sums[first + k];
+        __syncthreads();
+        const int n = threadIdx.x;
+        if (n < count * GROUP) {{
+            double total = 0;
+            for (int i = n % GROUP; i < THREADS; i += GROUP) total += each[n / GROUP][i];
+            groups[n / GROUP][n % GROUP] = total;
+        }}
+        __syncthreads();
+        if (threadIdx.x < count) {{
+            double total = 0;
+            for (int i = 0; i < GROUP; i++) total += groups[threadIdx.x][i];
+            partials[(long long)blockIdx.x * N + first + threadIdx.x] = total;
+        }}
     }}
 }}
 """
@@ -117,26 +137,7 @@ extern "C" __global__ void add_rows(const add_rows_arguments a) {
 """
 
 
-def argument_dtype(step: Pass, capacity: int) -> np.dtype[Any]:
-    """The kernel's argument. `capacity` addresses go by value; at 0, it points to them instead.
-
-    An entry of `streams` is an array's address, or where a column starts among the addresses.
-    `members` is null if every leaf takes the first row of numbers, and `more_numbers` if they fit.
-    """
-    return np.dtype(
-        [
-            *(
-                (name, "i8")
-                for name in ("chunks", "chunk_count", "partials", "members", "more_numbers")
-            ),
-            ("streams", "i8", (len(step.streams),)),
-            ("numbers", "f8", (NUMBERS_BY_VALUE,)),
-            ("addresses", "i8", (capacity,) if capacity else ()),
-        ]
-    )
-
-
-def module(passes: Mapping[str, Pass], heading: str = "", capacity: int = 0) -> str:
+def module(passes: Mapping[str, Pass], heading: str = "", capacity: int = 48) -> str:
     stored = {stream.dtype for step in passes.values() for stream in step.streams}
     conversions = [text for dtype, text in _CONVERSIONS.items() if dtype in stored]
     kernels = [_kernel(name, step, capacity) for name, step in passes.items()]
@@ -157,20 +158,16 @@ def _c_type(dtype: str) -> str:
 
 
 def _kernel(name: str, step: Pass, capacity: int) -> str:
-    layout, scalar = argument_dtype(step, capacity), _c_type(step.dtype)
+    scalar, chunk, count = _c_type(step.dtype), Chunk(*Chunk._fields), step.number_count
     members = [
-        f"{'double' if layout[field].base.kind == 'f' else 'long long'} {field}"
-        + "".join(f"[{length}]" for length in layout[field].shape)
-        + ";"
-        for field in layout.names or ()
+        f"long long {', '.join(HEADER)};",
+        f"long long streams[{len(step.streams)}], words[{capacity}];",
     ]
-    addresses = "a.addresses" if capacity else "((const long long*)a.addresses)"
-    chunk, count = Chunk(*Chunk._fields), step.number_count
-    number = "a.more_numbers ? ((const double*)a.more_numbers)[{0}] : a.numbers[{0}]"
+    number = "__longlong_as_double(WORD(a.numbers, {}))"
     before, loads, stores, after = [], [], [], []
     pointers = [
         *(f"const long long {name} = chunk[{k}];" for k, name in enumerate(chunk)),
-        "const int row = a.members ? ((const int*)a.members)[slot] : 0;",
+        "const int row = a.members < 0 ? 0 : WORD(a.members, slot / 2) >> slot % 2 * 32;",
         "if (row < 0) continue;",
         *(f"const {scalar} n{k} = {number.format(f'{count} * row + {k}')};" for k in range(count)),
     ]
@@ -179,7 +176,7 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
             pointers.append(f"const {scalar} own{k} = ((const {scalar}*)a.streams[{k}])[slot];")
             continue
         is_callers = stream.place >= Place.CALLER
-        array = f"{addresses}[a.streams[{k}] + leaf]" if is_callers else f"a.streams[{k}]"
+        array = f"WORD(a.addresses, a.streams[{k}] + leaf)" if is_callers else f"a.streams[{k}]"
         stored = _c_type(stream.dtype)
         pointers.append(f"{stored}* p{k} = ({stored}*){array} + {chunk.start(stream.place)};")
         loads.append(
@@ -234,4 +231,12 @@ def _element(step: Pass, scalar: str) -> list[str]:
     for stream, i in step.stores:
         value = f"narrow_to_{stream.dtype}(e{i})" if stream.dtype in _CONVERSIONS else f"e{i}"
         lines.append(f"v{step.streams.index(stream)}.lane[j] = {value};")
-    return lines + [f"if (j < count) sums[{k}] += e{i};" for k, i in enumerate(step.sums)]
+    return lines + [
+        f"if (j < count) sums[{k}] += {_term(step, i)};" for k, i in enumerate(step.sums)
+    ]
+
+
+def _term(step: Pass, i: int) -> str:
+    op, operands = step.instructions[i]
+    is_square = op is OPERATIONS["multiply"] and len(set(operands)) == 1
+    return f"square(e{operands[0]})" if is_square and step.dtype == "float32" else f"e{i}"
