@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import linecache
 import pickle
 import signal
 import sys
@@ -51,7 +52,9 @@ def signal_at(moment, handler):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if event == "line" and next(lines) == moment:
+        # A trace may raise just before a `with` lets go of its lock, as no real signal can.
+        is_with = "with " in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)[:30]
+        if event == "line" and not is_with and next(lines) == moment:
             signal.raise_signal(signal.SIGINT)
         return trace if frame.f_globals.get("__name__", "").startswith("arrayopt") else None
 
