@@ -272,3 +272,15 @@ def test_groups_as_torch_users_edit_them(tmp_path):
 
     Optimizer([("x", x)], ao.SGD(lr=0, groups={"x": {"lr": 0.25}})).step()
     assert x.tolist() == [1, 1]
+
+
+@frameworks
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_large_jax_results_stay_as_they_were_returned(dtype):
+    opt, x = ao.Optimizer(ao.SGD(lr=1)), [jax.numpy.zeros(n, dtype) for n in (3, 400_000)]
+    grads = [each + 1 for each in x]
+    first = opt.update(x, grads)
+    second = opt.update(first, grads)
+    assert [(each.dtype, float(each.mean())) for each in first + second] == [(dtype, -1)] * 2 + [
+        (dtype, -2)
+    ] * 2

@@ -155,10 +155,12 @@ class JaxOnHost(Views):
 
     def wrapped(self, views: list[Array]) -> list[Array]:
         take = self._jax.dlpack.from_dlpack  # which copies nothing, but is slow to start
-        small = iter(self._put([each for each in views if each.nbytes < FEWEST_BYTES_TO_SHARE]))
-        return [
-            next(small) if each.nbytes < FEWEST_BYTES_TO_SHARE else take(each) for each in views
+        are_shared = [
+            each.nbytes >= FEWEST_BYTES_TO_SHARE and each.dtype.kind != "V" for each in views
         ]
+        pairs = list(zip(views, are_shared, strict=True))
+        copies = iter(self._put([each for each, is_shared in pairs if not is_shared]))
+        return [take(each) if is_shared else next(copies) for each, is_shared in pairs]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ The engine then sees a dict of plain arrays by path, and knows nothing of torch,
 import contextlib
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,15 @@ type Run = Callable[[Tree, Tree], Any]
 
 class NeedsBridge(Exception):
     """Raised where a call is checked in full, so that plain arrays pay nothing for the test."""
+
+
+class Crossing(NamedTuple):
+    """The leaves of one call: the parameters and gradients as given, and then as plain arrays."""
+
+    given: list[Any]
+    slopes: list[Any]
+    plain: list[Array]
+    plain_slopes: list[Any]
 
 
 def _views_for(model: Model, settings: Settings, backend: str | None) -> Views | None:
@@ -82,30 +91,33 @@ class Bridge:
         written = [i for i in self._labelled if mode is STEP and i in self._moving]
         _refuse_unwritable({model.paths[i]: model.given[i] for i in written})
 
-    def crossing(self, params: Tree, grads: Tree, settings: Settings, mode: Mode) -> list[Any]:
-        """The parameters and the gradients as given, and then as views; or [] if they differ."""
+    def crossing(
+        self, params: Tree, grads: Tree, settings: Settings, mode: Mode
+    ) -> Crossing | None:
+        """None if the call differs from the one that the bridge was built for."""
         if mode is not self._mode or settings.key != self._key:
-            return []
+            return None
         try:
             both = self._flatten((params, grads))
             given, slopes = both[: len(self._kinds)], both[len(self._kinds) :]
             if list(map(type, given)) != self._kinds or self._options not in (None, settings):
-                return []
+                return None
             if self._is_all_viewed and self.views:
                 with contextlib.suppress(*NOT_VIEWABLE, AttributeError):  # a gradient may be odd
                     views = self.views.view_all(both)
-                    return [given, slopes, views[: len(given)], views[len(given) :]]
+                    return Crossing(given, slopes, views[: len(given)], views[len(given) :])
             plain = self._viewing(given) if self._viewed else given.copy()
         except NOT_VIEWABLE:
-            return []
+            return None
         for i, kind in self._numbers.items():
             plain[i] = kind(given[i])
         for i in self._labelled:
             if labels.has_other_marks(given[i], self.marks[self._paths[i]]):
-                return []
+                return None
             slopes[i] = labels.conformed(self._paths[i], given[i], slopes[i])
             plain[i] = _memory_of(given[i]) if mode is STEP else np.asarray(given[i])
-        return [given, slopes, plain, list(map(self._gradient, slopes)) if self._viewed else slopes]
+        gradients = list(map(self._gradient, slopes)) if self._viewed else slopes
+        return Crossing(given, slopes, plain, gradients)
 
     def _viewing(self, given: list[Array]) -> list[Array]:
         view = self.views.view  # type: ignore[union-attr]
@@ -118,7 +130,7 @@ class Bridge:
         except (*NOT_VIEWABLE, AttributeError):
             return g
 
-    def run(self, run: Run, params: Tree, crossed: list[Any], state: State) -> Any:
+    def run(self, run: Run, params: Tree, crossed: Crossing, state: State) -> Any:
         given, slopes, plain, gradients = crossed
         paths, mode = self._paths, self._mode
         trees = dict(zip(paths, plain, strict=True)), dict(zip(paths, gradients, strict=True))
@@ -211,4 +223,6 @@ def bridged(
     _refuse_other_marks(model, state)
     state.bridge = bridge = Bridge(model, grads, settings, mode, backend)
     with bridge.views.running() if bridge.views else contextlib.nullcontext():
-        return bridge.run(run, params, bridge.crossing(params, grads, settings, mode), state)
+        if not (crossed := bridge.crossing(params, grads, settings, mode)):
+            raise ValueError("params or grads changed while the step was checking them")
+        return bridge.run(run, params, crossed, state)
