@@ -178,7 +178,9 @@ def test_a_sparse_step_does_not_depend_on_other_optimizers(order):
         assert x.tolist() == [1, by_norm]
 
 
-def test_any_function_of_two_trees_can_be_recorded(way):
+def test_any_function_of_two_trees_can_be_recorded(view_way):
+    way = view_way
+
     def cosine(options):
         trace, x, g = options.trace, options.stored_x, options.trace.load(G)
         lengths = (trace.pool(Scope.MODEL, trace.sum(a * a) ** 0.5)[0] for a in (x, g))
