@@ -105,7 +105,7 @@ def _judge(kind: type, example: Any) -> None:
     if is_number or library_of(example) or is_sparse(example):
         return None
     jax = sys.modules.get("jax")
-    if jax and not jax.tree_util.treedef_is_leaf(_one_level(jax, example)[1]):
+    if jax and jax.tree_util.is_tree_node(kind):
         return _register_record(kind, lambda node, _: _flatten_with_jax(jax, node), _unflatten)
     if dataclasses.is_dataclass(kind):
         return _register_record(kind, _dataclass_flattener(kind), _unflatten_dataclass)
@@ -176,12 +176,8 @@ def _unflatten_dataclass(known: tuple[Any, ...], children: Iterable[Any]) -> Any
     return node
 
 
-def _one_level(jax: Any, node: object) -> Any:
-    return jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
-
-
 def _flatten_with_jax(jax: Any, node: object) -> tuple[Any, ...]:
-    pairs, structure = _one_level(jax, node)
+    pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda each: each is not node)
     names = [jax.tree_util.keystr(keys, simple=True) for keys, _ in pairs]
     return [child for _, child in pairs], structure, tuple(names)
 

@@ -91,3 +91,13 @@ def test_complex_runs_with_clipping_match_torch(torch, name, settings):
         tensor.grad = torch.tensor(g) * min(1, 3 / np.linalg.norm(g))
         theirs.step()
         assert_close(ours.step(g), tensor.numpy())
+
+
+def test_an_iterable_constant_draws_no_warning_from_jax(jax):
+    class Names:
+        def __iter__(self):
+            return iter("ab")
+
+    params = {"w": np.ones(1), "names": Names()}
+    ao.Optimizer(ao.SGD(lr=1)).step(params, {"w": np.ones(1), "names": None})
+    assert params["w"] == 0

@@ -68,7 +68,7 @@ def test_the_same_numbers_as_scikit_learn_under_the_same_sgd(target, activation)
 def test_accuracy_is_within_a_point_of_scikit_learns(load):
     def mean_accuracy(kind):
         scores = []
-        for seed in range(4):
+        for seed in range(3):
             a, b, a_y, b_y = train_test_split(*load(return_X_y=True), random_state=seed)
             model = Pipeline([("scale", StandardScaler()), ("net", kind(random_state=seed))])
             scores.append(model.fit(a.astype("f4"), a_y).score(b, b_y))

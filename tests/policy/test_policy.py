@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 import arrayopt as ao
 
-from ..policies import every_policy, name_of, owns_decay, random_run
+from ..policies import REPRESENTATIVES, every_policy, name_of, owns_decay, random_run
 from ..ways import FUSED
 
 
@@ -109,6 +109,11 @@ OTHER_VALUES = {
     "d": 1.5,
     "step_sizes": (0.02, 0.03),
 }
+# See test_all_options_together.
+CROSSED_WITH_EVERY_RULE = {
+    "maximize", "accumulate", "clip_value", "clip_norm", "l1", "x_scale", "lr_scale", "bounds",
+    "project",
+}  # fmt: skip
 NEEDED_TO_MATTER = {
     "AdaSqrt": {"eps": 0.1},  # without which it has the units of x
     "SGD": {"momentum": 0.5},
@@ -135,6 +140,8 @@ def test_every_field_changes_the_outcome(make):
     base.set_params(**NEEDED_TO_MATTER.get(name_of(make), {}))
     unchanged = outcome(base)
     for name, value in base.get_params().items():
+        if name in CROSSED_WITH_EVERY_RULE and name_of(make) not in REPRESENTATIVES:
+            continue
         other = not value if isinstance(value, bool) else 3 if isinstance(value, int) else 0.05
         other = tuple(0.9 * (v or 1) for v in value) if isinstance(value, tuple) else other
         if name == "decoupled_weight_decay" and owns_decay(base):

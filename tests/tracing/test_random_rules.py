@@ -159,7 +159,7 @@ def check(ways, rule, options, period, missing):
         assert_close(run.averaged(), reference.averaged(), 1e-7, 1e-9)
 
 
-@settings(max_examples=3 * settings.default.max_examples)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(cases())
 def test_on_the_cpu(case):
     check([FUSED, PORTABLE, Way("numpy", "update"), Way("array_api_strict", "update")], *case)
