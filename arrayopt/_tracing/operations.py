@@ -11,7 +11,7 @@ class Operation(NamedTuple):
     result: str
     llvm: str | None
     """Lines of IR that define {r}. {F} and {B} are the float and boolean vector types, and {f} is
-    the suffix of an intrinsic. None where the lines are generated: for a root, and a rounding."""
+    the suffix of an intrinsic. None where the lines are generated."""
     cuda: str
     """A C expression. {f} is the suffix of a maths function."""
     rounds_to: str | None = None
@@ -59,6 +59,9 @@ OPERATIONS = {
     "zeros_like": Operation("zeros_like", "f", "f", "{r} = freeze {F} zeroinitializer", "0"),
     # The exponent is in (0, 1).
     "root": Operation("pow", "ff", "f", None, "pow{f}({0}, {1})"),
+    "exp": Operation("exp", "f", "f", None, "exp{f}({0})"),
+    "log": Operation("log", "f", "f", None, "log{f}({0})"),
+    "tanh": Operation("tanh", "f", "f", None, "tanh{f}({0})"),
     "round_to_float16": _rounding("float16"),
     "round_to_bfloat16": _rounding("bfloat16"),
     "less": _infix("ff", "b", "less", "fcmp olt", "<"),

@@ -66,6 +66,22 @@ def test_each_operation_matches_numpy(way, name, dtype):
         assert_close(run.state()["value"], function(np, x, g, 0.3), 2 * np.finfo(dtype).eps, 0)
 
 
+@pytest.mark.parametrize("name", ["exp", "log", "tanh"])
+@both_floats
+def test_elementary_functions_are_within_four_ulp(name, dtype):
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    sizes = np.exp2(rng.uniform(info.minexp - info.nmant, info.maxexp, 10**5))
+    near = [rng.uniform(-reach, reach, 10**5) for reach in (2, 20, info.maxexp)]
+    with np.errstate(all="ignore"):
+        x = np.concatenate([sizes, -sizes, *near, [np.inf, -np.inf, 0, 1]]).astype(dtype)
+        exact = getattr(np, name)(x.astype(np.longdouble)).astype(dtype)
+    exact[abs(exact) < info.smallest_normal] = 0  # as all state is
+    run = FUSED.start(operation_probe(name)[0], x)
+    run.step(x)
+    np.testing.assert_array_equal(np.isnan(found := run.state()["value"]), np.isnan(exact))
+    np.testing.assert_array_max_ulp(found[~np.isnan(exact)], exact[~np.isnan(exact)], 4)
+
+
 @every_policy
 def test_changing_hyperparameters_compiles_nothing(make, monkeypatch):
     def run(scale):

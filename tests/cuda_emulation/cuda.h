@@ -8,8 +8,8 @@ struct Index { unsigned x; };
 extern "C" {
 extern Index threadIdx, blockIdx, gridDim;
 void __syncthreads();
-float sqrtf(float), fabsf(float), powf(float, float);
-double sqrt(double), fabs(double), pow(double, double);
+float sqrtf(float), fabsf(float), powf(float, float), expf(float), logf(float), tanhf(float);
+double sqrt(double), fabs(double), pow(double, double), exp(double), log(double), tanh(double);
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -205,7 +205,7 @@ def test_any_function_of_two_trees_can_be_recorded(view_way):
         (lambda xp, x, g, lr: g @ x, "the operator @.*array_function"),
         (lambda xp, x, g, lr: g[0], "indexing"),
         (lambda xp, x, g, lr: g / g.size, r"\.size"),
-        (lambda xp, x, g, lr: np.exp(g), r"xp\.exp.*array_function"),
+        (lambda xp, x, g, lr: np.sin(g), r"xp\.sin.*array_function"),
         (lambda xp, x, g, lr: np.linalg.norm(g), "a NumPy function"),
         (lambda xp, x, g, lr: xp.sum(g), "totals, norm or rms"),
         (lambda xp, x, g, lr: g > 0, "booleans into numbers"),

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from ..._tracing.operations import Operation
 from ..._tracing.passes import Number, Pass, Place, Stream
 from ..packed import Chunk
-from .root import root_lines
+from .elementary import elementary_lines
 from .storage import Storage
 from .vectors import Vectors
 
@@ -26,6 +26,7 @@ def module(passes: Mapping[str, Pass], heading: str = "") -> str:
     parts += [_Kernel(step, vectors).source(name) for name, step in passes.items()]
     declarations = """
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+declare {F} @llvm.copysign.{f}({F}, {F})
 declare {F} @llvm.fabs.{f}({F})
 declare {F} @llvm.fmuladd.{f}({F}, {F}, {F})
 declare {F} @llvm.sqrt.{f}({F})
@@ -170,7 +171,7 @@ class _Kernel:
             return list(map(str.strip, text.splitlines()))
         if operation.rounds_to:
             return Storage(operation.rounds_to, self.vectors).round(result, *operands)
-        return root_lines(self.vectors, result, *operands)
+        return elementary_lines(operation.array_api, self.vectors, result, *operands)
 
     def _add_lanes(self, k: int) -> list[str]:
         """Fold a sum's lanes pairwise, in a fixed order, and store it."""
