@@ -46,12 +46,14 @@ lazy from .driver.result import Result
 lazy from .driver.run import Run
 lazy from .driver.scipy import scipy_method
 lazy from .rules import (
+    FIRE,
     FTML,
     LAMB,
     LARS,
     QHSGD,
     SGD,
     SMORMS3,
+    SOAP,
     SWATS,
     AdaBelief,
     AdaBound,
@@ -91,6 +93,7 @@ lazy from .solvers._fista import FISTA
 lazy from .solvers._lbfgs import LBFGS
 
 __all__ = [
+    "FIRE",
     "FISTA",
     "FTML",
     "LAMB",
@@ -99,6 +102,7 @@ __all__ = [
     "QHSGD",
     "SGD",
     "SMORMS3",
+    "SOAP",
     "SWATS",
     "AMSBound",
     "AdEMAMix",

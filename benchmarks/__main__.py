@@ -8,6 +8,7 @@ from .timing import describe_machine
 
 SECTIONS = [
     "tuning",
+    "soap",
     "steps",
     "interfaces",
     "models",

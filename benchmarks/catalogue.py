@@ -1,5 +1,5 @@
 """Microseconds for every rule, float32, beside the fastest form of its twin in torch (fused or
-foreach) or optax (jitted). A rule with no twin has Adam's. Muon and Adafactor get matrices."""
+foreach) or optax (jitted). A rule with no twin has Adam's. Matrix rules get matrices."""
 
 import inspect
 from functools import partial

@@ -35,6 +35,7 @@ lazy from ._adam_momentum import (
 lazy from ._adam_scale import AdaBelief, RAdam, Yogi, adabelief, radam, yogi
 lazy from ._averaging import Lookahead, ScheduleFreeAdamW, lookahead, schedule_free_adamw
 lazy from ._demon import DemonAdam, DemonSGD, demon_adam, demon_sgd
+lazy from ._fire import FIRE, fire
 lazy from ._layerwise import LAMB, LARS, NovoGrad, lamb, lars, novograd
 lazy from ._matrix import Adafactor, Muon, adafactor, muon
 lazy from ._nadam import Adamax, NAdam, NadaMax, adamax, nadam, nadamax
@@ -43,16 +44,19 @@ lazy from ._rate_free import DoG, Prodigy, WNGrad, dog, prodigy, wngrad
 lazy from ._rprop import Rprop, rprop
 lazy from ._rumale_yellowfin import RumaleYellowFin, rumale_yellowfin
 lazy from ._sgd import QHSGD, SGD, Lion, lion, qhsgd, sgd
+lazy from ._soap import SOAP, soap
 lazy from ._swats import SWATS, swats
 lazy from ._yellowfin import YellowFin, yellowfin
 
 __all__ = [
+    "FIRE",
     "FTML",
     "LAMB",
     "LARS",
     "QHSGD",
     "SGD",
     "SMORMS3",
+    "SOAP",
     "SWATS",
     "AMSBound",
     "AdEMAMix",
@@ -102,6 +106,7 @@ __all__ = [
     "demon_adam",
     "demon_sgd",
     "dog",
+    "fire",
     "ftml",
     "lamb",
     "lars",
@@ -123,6 +128,7 @@ __all__ = [
     "schedule_free_adamw",
     "sgd",
     "smorms3",
+    "soap",
     "swats",
     "wngrad",
     "yellowfin",

@@ -13,7 +13,8 @@ from ..policies import PER_ARRAY_RULES, every_policy, name_of, random_run
 from ..ways import FUSED, assert_close, assert_same
 
 DENSE_RULES = PER_ARRAY_RULES | {
-    *("YellowFin", "RumaleYellowFin", "SWATS", "WNGrad", "DoG", "Prodigy", "ScheduleFreeAdamW")
+    "FIRE",
+    *("YellowFin", "RumaleYellowFin", "SWATS", "WNGrad", "DoG", "Prodigy", "ScheduleFreeAdamW"),
 }
 
 

@@ -89,7 +89,7 @@ def test_changing_hyperparameters_compiles_nothing(make, monkeypatch):
         opt, (x, grads) = ao.Optimizer(policy), random_run(0, [(3,)], 8)
         for g in grads:
             for name, value in opt.policy.get_params().items():
-                if isinstance(value, float) and name != "d":  # Adafactor's is at its least
+                if isinstance(value, float) and name not in ("d", "f_inc", "max_growth"):  # from 1
                     setattr(opt.policy, name, value * scale)
             opt.step(x, g)
 

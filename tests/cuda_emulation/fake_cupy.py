@@ -148,6 +148,13 @@ def __getattr__(name):
     return found if isinstance(found, type) else _on_device(found)
 
 
+def _factoring(function):
+    return lambda array: tuple(map(ndarray, function(_operand(array))))
+
+
+linalg = SimpleNamespace(eigh=_factoring(np.linalg.eigh), qr=_factoring(np.linalg.qr))
+
+
 def concat(arrays):
     return ndarray(np.concat(list(map(_operand, arrays))))
 

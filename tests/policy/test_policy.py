@@ -107,6 +107,8 @@ OTHER_VALUES = {
     "groups": {"0": {"frozen": True}},
     "beta2_decay": -0.3,
     "d": 1.5,
+    "f_inc": 1.5,
+    "max_growth": 1.0,
     "step_sizes": (0.02, 0.03),
 }
 # See test_all_options_together.
@@ -116,6 +118,7 @@ CROSSED_WITH_EVERY_RULE = {
 }  # fmt: skip
 NEEDED_TO_MATTER = {
     "AdaSqrt": {"eps": 0.1},  # without which it has the units of x
+    "FIRE": {"n_min": 0, "f_dec": 0.99},
     "SGD": {"momentum": 0.5},
     "Prodigy": {"d0": 0.01, "d_coef": 20},
     "Rprop": {"weight_decay": 5},

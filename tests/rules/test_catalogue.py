@@ -38,7 +38,7 @@ def test_trains_softmax_regression_on_the_digits(make):
     )
     w = rng.normal(0, 0.1, (X.shape[1], 10)).astype("f4")
     for _ in range(1000):
-        batch = slice(None) if name_of(make) == "Rprop" else rng.integers(len(y), size=64)
+        batch = slice(None) if name_of(make) in ("Rprop", "FIRE") else rng.integers(len(y), size=64)
         error = softmax(X[batch] @ w, axis=1) - np.eye(10, dtype="f4")[y[batch]]
         opt.step(w, X[batch].T @ error / len(error))
     assert np.mean((X @ w).argmax(axis=1) == y) > 0.88
@@ -114,7 +114,9 @@ def test_muon_points_to_groups_for_what_is_not_a_matrix(way, leaf):
     assert_same(run.params, params)
 
 
-@pytest.mark.parametrize("make", [MAKERS["Muon"], MAKERS["Lookahead"]], ids=["muon", "lookahead"])
+@pytest.mark.parametrize(
+    "make", [MAKERS[name] for name in ("Muon", "SOAP", "Lookahead")], ids=name_of
+)
 def test_hard_cases_on_matrices(make, tmp_path):
     [x], grads = random_run(0, [(4, 3)], 6, "f2")
     expected = FUSED.trajectory(make(), x.astype("f4"), [g for [g] in grads])[-1]
@@ -175,7 +177,7 @@ def test_a_rule_with_scalars_but_no_sums_keeps_them_for_each_leaf(way, rule):
         assert_close(result[i], FUSED.trajectory(policy, x[i], own)[-1])
 
 
-@pytest.mark.parametrize("rule", [ao.Prodigy, ao.DoG, ao.SWATS, ao.WNGrad])
+@pytest.mark.parametrize("rule", [ao.Prodigy, ao.DoG, ao.SWATS, ao.WNGrad, ao.FIRE])
 def test_a_rule_with_sums_has_one_count(way, rule):
     x, grads = random_run(0, [(2,)] * 2, 6)
     for g in grads[:3]:

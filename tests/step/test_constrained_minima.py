@@ -142,7 +142,7 @@ RATES |= dict.fromkeys(["ScheduleFreeAdamW", "WNGrad"], 0.3)
 @all_policies
 def test_every_rule_stays_at_a_constrained_minimum_and_finds_it(make):
     def error(start, steps, options, slope):
-        policy = clone(make())
+        policy = clone(make(beta1=0.8) if name_of(make) == "SOAP" else make())  # or it rings
         # A falling rate ends the limit cycles that some rules have, with or without a constraint.
         rate = ao.schedules.Cosine(RATES.get(name_of(make), 0.1), 100)
         getattr(policy, "policy", policy).set_params(lr=rate, weight_decay=0, **options)

@@ -103,7 +103,7 @@ def test_explain_gives_valid_ir(make, dtype):
     source = ao.explain(make(), dtype)
     binding.parse_assembly(source).verify()
     assert {"float32": "<16 x float>", "float64": "<8 x double>"}[dtype] in source
-    passes = {"Adafactor": 3, "Muon": 3}.get(name_of(make), 2)
+    passes = {"Adafactor": 3, "Muon": 3, "SOAP": 3}.get(name_of(make), 2)
     assert source.count("define void @pass") == passes  # the check shares the rule's own pass
 
 
