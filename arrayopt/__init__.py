@@ -21,6 +21,7 @@ lazy from ._policy.math import (
     scalar_function,
     totals,
 )
+lazy from ._policy.noise import noise
 lazy from ._policy.policy import Policy
 lazy from ._policy.ranges import (
     Count,
@@ -52,6 +53,7 @@ lazy from .rules import (
     LARS,
     QHSGD,
     SGD,
+    SGLD,
     SMORMS3,
     SOAP,
     SWATS,
@@ -101,6 +103,7 @@ __all__ = [
     "LBFGS",
     "QHSGD",
     "SGD",
+    "SGLD",
     "SMORMS3",
     "SOAP",
     "SWATS",
@@ -174,6 +177,7 @@ __all__ = [
     "load",
     "minibatches",
     "minimize",
+    "noise",
     "norm",
     "projections",
     "rms",

@@ -16,6 +16,7 @@ from ._optimizer import Optimizer
 from ._policy.fields import fields_of, own_copy
 from ._policy.policy import OPTIONS, Policy, Wrapper, check_policy_argument, rule_decays, unwrapped
 from ._policy.ranges import Choice, Integers, Interval, Range, Tuple
+from ._policy.reach import reach_of
 from ._policy.signature import signature_of
 from ._step.step import init, update
 
@@ -104,7 +105,7 @@ def _problem(dtype: str, shapes: Any = _SHAPES, steps: int = _STEPS) -> tuple[Ar
     return x, grads
 
 
-def _run(policy: Policy, x: Arrays, grads: Any, **options: Any) -> tuple[Arrays, Optimizer]:
+def _run(policy: Policy, x: Any, grads: Any, **options: Any) -> tuple[Any, Optimizer]:
     opt, x = Optimizer(policy, **options), copy.deepcopy(x)
     for g in grads:
         opt.step(x, g)
@@ -150,7 +151,8 @@ def _equals_the_bare_function(policy: Policy, dtype: str) -> None:
         policy = _with(policy, weight_decay=0)
     x, grads = _problem(dtype, _SHAPES[:1])
     *_, expected = bare_trajectory(policy, x[0], [g for [g] in grads])
-    _assert_equal(_run(policy, x, grads)[0], [expected], _TOLERANCE[dtype])
+    found = _run(policy, x[0], [g for [g] in grads])[0]
+    _assert_equal([found], [expected], _TOLERANCE[dtype])
 
 
 def _equals_the_portable_path(policy: Policy, dtype: str) -> None:
@@ -172,10 +174,12 @@ def _leaves_its_arguments(policy: Policy, dtype: str) -> None:
 
 
 def _survives_zero_gradients(policy: Policy, dtype: str) -> None:
-    """Zero gradients move nothing at the start, and leave everything finite later."""
+    """Zero gradients at the start move nothing but by noise, and later leave everything finite."""
     policy, (x, grads) = _with(policy, weight_decay=0), _problem(dtype)
     zeros = [[0 * leaf for leaf in x]] * 3
-    _assert_equal(_run(policy, x, zeros)[0], x)
+    inner = unwrapped(policy)[0]
+    if not reach_of(type(inner).rule, inner).draws_noise:
+        _assert_equal(_run(policy, x, zeros)[0], x)
     for start in (x, zeros[0]):
         result = _everything(*_run(policy, start, zeros + grads + zeros))
         _assert_equal(result, result)

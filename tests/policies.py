@@ -23,9 +23,11 @@ MAKERS = {
 }
 """For each policy, a function that makes it from any settings."""
 
-POLICIES = [make for name, make in MAKERS.items() if name not in ("Muon", "SOAP", "Lookahead")]
-"""Muon takes only matrices, SOAP's first step is zero, and Lookahead has no rate.
-test_catalogue.py and test_soap.py have their versions."""
+POLICIES = [
+    make for name, make in MAKERS.items() if name not in ("Muon", "SOAP", "SGLD", "Lookahead")
+]
+"""Muon takes only matrices, SOAP's first step is zero, SGLD never rests, and Lookahead has no rate.
+test_catalogue.py, test_soap.py and test_noise.py have their versions."""
 PER_ARRAY_RULES = {"LAMB", "LARS", "NovoGrad", "Adafactor", "Muon", "SOAP"}
 REPRESENTATIVES = {"Adadelta", "Padam", "YellowFin", "NovoGrad", "Adafactor"}
 """Between them they use all of the engine. See conftest.py."""

@@ -13,6 +13,7 @@ from .._arrays.dtypes import state_dtype
 from .._arrays.fields import ELEMENTWISE, Extent, StateField
 from .._arrays.leaves import Leaf
 from .._arrays.libraries import Library
+from .._arrays.random import leaf_key
 from .._arrays.types import Array, Indices, Write
 from .._tracing.passes import Pass, Place
 from .backend import Members, Runner
@@ -34,6 +35,8 @@ class Chunk[T](NamedTuple):
     """Where `first` is in the slabs."""
     first_in_rows: T
     """Where it is in a row-sparse gradient."""
+    key: T
+    """The leaf's, for random numbers."""
 
     def start(self, place: Place) -> T:
         """Where the chunk starts in a stream."""
@@ -95,8 +98,10 @@ class PackedRunner(Runner):
         length = min(max(length, self.shortest_chunk), self.longest_chunk)
         for slot, leaf in enumerate(self.leaves):
             size, offset = parts * store.sizes[slot], parts * store.offsets[slot]
+            key = leaf_key(store.leaves[slot].path)
             for first in range(0, size, length):
-                numbers += Chunk(leaf, slot, first, min(length, size - first), offset + first, 0)
+                count = min(length, size - first)
+                numbers += Chunk(leaf, slot, first, count, offset + first, 0, key)
         return np.array(numbers, np.int64).reshape(-1, len(Chunk._fields))
 
     def selected(self, members: Members) -> Indices:
@@ -106,7 +111,7 @@ class PackedRunner(Runner):
             leaf, width = self.leaves[slot], parts * math.prod(store.leaves[slot].shape[1:])
             rows = np.arange(len(first := self.table.selections[leaf] * width))
             chunks = Chunk[Indices | int](
-                leaf, slot, first, width, first + parts * store.offsets[slot], rows * width
+                leaf, slot, first, width, first + parts * store.offsets[slot], rows * width, 0
             )
             tables.append(table := np.empty((len(rows), len(chunks)), np.int64))
             for i, column in enumerate(chunks):

@@ -9,8 +9,9 @@ import numpy as np
 
 from .._arrays.dtypes import PARTS, from_pairs, to_pairs
 from .._arrays.leaves import Leaf
+from .._arrays.random import leaf_key, uniform
 from .._arrays.types import Array, Write
-from .._tracing.operations import Operation
+from .._tracing.operations import OPERATIONS, Operation
 from .._tracing.passes import Number, Pass, Place, Stream
 from .backend import Backend, Launch, Members, Runner
 from .store import Store
@@ -72,6 +73,8 @@ class PortableRunner(Runner):
             elif isinstance(op, Operation) and op.rounds_to:
                 rounded = library.astype(values[operands[0]], op.rounds_to)
                 values[i] = library.astype(rounded, self.dtype)
+            elif op is OPERATIONS["uniform"]:
+                values[i] = self._uniform(slot, *(values[j] for j in operands))
             elif isinstance(op, Operation):
                 values[i] = getattr(library.xp, op.array_api)(*(values[j] for j in operands))
             for j in set(operands).difference(outputs):
@@ -79,6 +82,12 @@ class PortableRunner(Runner):
                     del values[j]
         results = [values[i] for i in outputs]
         return library.settled(results) if step.stores else results
+
+    def _uniform(self, slot: int, like: Array, *key: Array) -> Array:
+        """On the host, as libraries differ in the unsigned integers that they have."""
+        leaf = self.store.leaves[slot]
+        values = uniform(leaf.size * leaf.parts, self.dtype, leaf_key(leaf.path), *map(int, key))
+        return self.library.adopt(values.reshape(like.shape), leaf.device)
 
     def _place(self, stream: Stream, slot: int) -> tuple[list[Array], int]:
         if stream.place >= Place.CALLER:

@@ -11,6 +11,7 @@ from .._arrays.dtypes import PARAMETER_DTYPES, PARTS, dtype_name, from_pairs, st
 from .._arrays.fields import Extent, array_fields
 from .._arrays.types import Array
 from .._tracing.standins import StandIn
+from .noise import call_rule
 
 
 def as_state(x: Array, array: Array) -> Array:
@@ -43,10 +44,10 @@ def update_rule[F: Callable[..., Any]](rule: F) -> F:
             raise ValueError(f"g has shape {g.shape}, but x has shape {x.shape}")
         settings = {name: _weak(value) for name, value in hyperparameters.items()}
         if dtype_name(x) not in PARTS:
-            step, state = rule(x, g, state, t, **settings)
+            step, state = call_rule(rule, x, g, state, t, settings)
             return xp.astype(step, dtype, copy=False), state
         state = _map_arrays(functools.partial(to_pairs, xp), state)
-        step, state = rule(to_pairs(xp, x), to_pairs(xp, g), state, t, **settings)
+        step, state = call_rule(rule, to_pairs(xp, x), to_pairs(xp, g), state, t, settings)
         return from_pairs(xp, step, dtype), _map_arrays(lambda a: from_pairs(xp, a, dtype), state)
 
     vars(call)["inner_rule"] = rule

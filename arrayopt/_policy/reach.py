@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from .._arrays.types import cached
 from .._tracing.graph import Call, Op, Pool, Sum
+from .._tracing.operations import OPERATIONS
 from .._tracing.passes import Place, Stream
 from .._tracing.trace import Layout, Trace, record
 from .fields import Checked
+from .noise import call_rule
 from .outside import watcher_of
 from .signature import Setting, by_field, is_switch, settings_in, signature_of
 
@@ -23,6 +25,7 @@ class Reach(NamedTuple):
     """It has a total. Its count and its Python values are then kept once, for all leaves."""
     needs_whole_arrays: bool
     array_function: str | None
+    draws_noise: bool
 
 
 def reach_of(rule: Callable[..., object], policy: Checked) -> Reach:
@@ -43,7 +46,7 @@ def _survey(rule: Callable[..., object], kind: type[Checked], switches: Switches
         values = {key: trace.input(f"policy.{key}") for key in settings} | dict(switches)
         x, g, t = trace.load("x"), trace.load("g"), trace.input("t")
         with contextlib.suppress(Exception):  # a run that takes this path will raise it
-            rule(x, g, signature.state_type(**state), t, **by_field(values))
+            call_rule(rule, x, g, signature.state_type(**state), t, by_field(values))
 
     columns = tuple(Stream(Place.CALLER, name, "float64") for name in "xg")
     ops: list[Op] = []
@@ -55,5 +58,5 @@ def _survey(rule: Callable[..., object], kind: type[Checked], switches: Switches
             paths += (*sides, True), (*sides, False)
     calls = (op for op in ops if isinstance(op, Call) and op.places)
     function = next((call.function.__name__ for call in calls), None)
-    kinds = set(map(type, ops))
-    return Reach(Pool in kinds, Sum in kinds or function is not None, function)
+    kinds, draws_noise = set(map(type, ops)), any(op is OPERATIONS["uniform"] for op in ops)
+    return Reach(Pool in kinds, Sum in kinds or function is not None, function, draws_noise)

@@ -90,6 +90,7 @@ class Group:
             or policy.project
             or outer.accumulate > 1
             or self.reach.needs_whole_arrays
+            or self.reach.draws_noise
             or any(field.starts_at_x for field in self.fields.values())
         )
         """Whether a row-sparse gradient may leave the other rows alone."""

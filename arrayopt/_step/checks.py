@@ -80,7 +80,9 @@ class CheckedCall:
         self.sparse = {i for i in sparse if groups[i].steps_rows and self.mode is not READ}
         for i in sorted(self.sparse):
             compact(library, self.leaves[i], grads[i])  # a later step would not raise
-            self.leaves[i] = self.leaves[i]._replace(order="C")
+        for i, group in enumerate(groups):
+            if i in self.sparse or group.reach.draws_noise:  # both go by the place in C order
+                self.leaves[i] = self.leaves[i]._replace(order="C")
 
         for i, leaf in enumerate(self.leaves):
             in_place = self.mode is STEP and not (frozen[i] or i in self._settings)

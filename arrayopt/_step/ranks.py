@@ -40,6 +40,10 @@ class Ranks:
         for group in (settings.groups[cohort.group] for cohort in state.cohorts if cohort.moves):
             if self.is_sharded and (name := group.reach.array_function):
                 raise ValueError(f"{name} needs whole arrays, so its rule cannot be sharded")
+            if self.is_sharded and group.reach.draws_noise:
+                raise ValueError(
+                    f"{group.rule_name} cannot be sharded, as every piece would get the same noise"
+                )
             if self.is_sharded and needs_whole_arrays(group.project):
                 raise ValueError(f"{group.project!r} needs whole arrays, so it cannot be sharded")
         counts = [(each.after(state.t - state.since).steps, each.moves) for each in state.cohorts]

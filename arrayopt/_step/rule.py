@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._arrays.fields import Extent
 from .._arrays.types import Traced
+from .._policy.noise import call_rule
 from .._policy.policy import Policy
 from .._policy.settings import wrapper_field
 from .._policy.signature import signature_of
@@ -58,7 +59,7 @@ def _call(
     starts = {name: x for name, field in rule.fields.items() if field.starts_at_x and leaf_t == 1}
     state = rule.state_type(**stored | starts, **scalars)
     keywords = {name: getattr(settings, name) for name in rule.hyperparameters}
-    result = policy_type.rule(x, g, state, t, **keywords)
+    result = call_rule(policy_type.rule, x, g, state, t, keywords)
     if not isinstance(result, tuple) or len(result) != 2 or type(result[1]) is not type(state):
         raise TypeError(f"{rule.name} must return the step and a {type(state).__name__}")
     for name, field in rule.fields.items():

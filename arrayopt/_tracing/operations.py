@@ -62,6 +62,8 @@ OPERATIONS = {
     "exp": Operation("exp", "f", "f", None, "exp{f}({0})"),
     "log": Operation("log", "f", "f", None, "log{f}({0})"),
     "tanh": Operation("tanh", "f", "f", None, "tanh{f}({0})"),
+    # The last two operands are the halves of a draw's key. See _arrays/random.py.
+    "uniform": Operation("uniform", "fff", "f", None, "uniform(key, first + i + j, {1}, {2})"),
     "round_to_float16": _rounding("float16"),
     "round_to_bfloat16": _rounding("bfloat16"),
     "less": _infix("ff", "b", "less", "fcmp olt", "<"),

@@ -198,6 +198,12 @@ class Trace:
             )
         return Element(self, self.graph.add(operation, level, *nodes))
 
+    def uniform(self, like: Element, key: Scalar) -> Traced:
+        if like._node.level is not Level.ELEMENT:
+            cannot_fuse("noise like a norm", "give it a value for each element")
+        x = self.load(self.layout.columns[0].name)
+        return self.apply("uniform", x, self.item(key, 0), self.item(key, 1))
+
     def _spread(self, value: object) -> Node:
         """The node of a value, given to every element if it is not theirs already."""
         if (node := self.node_of(value)).is_boolean:
@@ -278,7 +284,10 @@ _OTHER_STATE = {Extent.ONE: (Element, Level.LEAF), Extent.ANY: (Summary, Level.A
 
 def _origin() -> Origin:
     """The line of the recorded function that is running."""
-    frame, ours = sys._getframe(), ("arrayopt._tracing.", "arrayopt._policy.math")
+    frame, ours = (
+        sys._getframe(),
+        ("arrayopt._tracing.", "arrayopt._policy.math", "arrayopt._policy.noise"),
+    )
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno)

@@ -44,6 +44,7 @@ lazy from ._rate_free import DoG, Prodigy, WNGrad, dog, prodigy, wngrad
 lazy from ._rprop import Rprop, rprop
 lazy from ._rumale_yellowfin import RumaleYellowFin, rumale_yellowfin
 lazy from ._sgd import QHSGD, SGD, Lion, lion, qhsgd, sgd
+lazy from ._sgld import SGLD, sgld
 lazy from ._soap import SOAP, soap
 lazy from ._swats import SWATS, swats
 lazy from ._yellowfin import YellowFin, yellowfin
@@ -55,6 +56,7 @@ __all__ = [
     "LARS",
     "QHSGD",
     "SGD",
+    "SGLD",
     "SMORMS3",
     "SOAP",
     "SWATS",
@@ -127,6 +129,7 @@ __all__ = [
     "rumale_yellowfin",
     "schedule_free_adamw",
     "sgd",
+    "sgld",
     "smorms3",
     "soap",
     "swats",

@@ -25,6 +25,7 @@ TRAINING_SETTINGS = {
     "DemonAdam": {"total_steps": 1000},
     "LARS": {"trust_coefficient": 0.01},
     "Lion": {"lr": 0.003},
+    "SGLD": {"lr": 0.3, "temperature": 1 / len(y)},
     "Muon": {"lr": 0.02},
 }
 """Where the defaults, which are those of large networks, are too slow for 1,000 steps."""

@@ -51,7 +51,7 @@ def assert_follows(trajectory, case, **tolerance):
 
 
 def test_every_policy_has_reference_data_or_hand_values():
-    assert MAKERS.keys() - DATA.keys() == {"DemonSGD", "DemonAdam", "Lookahead"}
+    assert MAKERS.keys() - DATA.keys() == {"DemonSGD", "DemonAdam", "Lookahead", "SGLD"}
 
 
 @all_policies

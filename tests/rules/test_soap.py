@@ -72,6 +72,7 @@ def test_minimize_resumes_exactly_and_does_not_take_the_idle_step_for_convergenc
         return float(np.sum((x - np.eye(3)) ** 2)), 2 * (x - np.eye(3))
 
     x0 = random_run(0, [(3, 3)], 0)[0][0]
-    assert not (first := ao.minimize(fun, x0, soap(), jac=True, maxiter=2)).success
+    first = ao.minimize(fun, x0, soap(), jac=True, maxiter=2)
+    assert not first.success
     resumed = ao.minimize(fun, first.x, jac=True, maxiter=9, optimizer=first.optimizer)
     assert_same(resumed.x, ao.minimize(fun, x0, soap(), jac=True, maxiter=11).x)

@@ -109,7 +109,7 @@ def check_weights():
 def check_special_cases():
     with pytest.raises(ValueError, match="starting values"):
         ao.Optimizer(ao.SGD(), comm=WORLD, parallel="data").step(np.full(1, 1.0 * RANK), [1])
-    for policy in (ao.Muon(), ao.Adafactor(), ao.SOAP()):
+    for policy in (ao.Muon(), ao.Adafactor(), ao.SOAP(), ao.SGLD()):
         with pytest.raises(ValueError, match="cannot be sharded"):
             ao.Optimizer(policy, comm=WORLD, parallel="sharded").step(
                 np.ones((2, 2)), np.ones((2, 2))

@@ -134,15 +134,18 @@ CONSTRAINTS = {
     "l1": ({"l1": 0.5}, np.array([[-0.5, 0.5], [0.25, -0.125]])),
 }
 RATES = {"AdaSqrt": 0.18, "Adadelta": 10, "DoG": 4, "LARS": 10, "Prodigy": 3, "QHSGD": 1}
-RATES |= dict.fromkeys(["Adafactor", "Adagrad", "Adan", "FTML", "Muon", "Padam", "SGD"], 0.3)
+RATES |= dict.fromkeys(
+    ["Adafactor", "Adagrad", "Adan", "FTML", "Muon", "Padam", "SGD", "SGLD"], 0.3
+)
 RATES |= dict.fromkeys(["ScheduleFreeAdamW", "WNGrad"], 0.3)
 """For the rules that do not converge in 100 steps from a rate of 0.1."""
+SETTLING = {"SOAP": {"beta1": 0.8}, "SGLD": {"temperature": 0}}
 
 
 @all_policies
 def test_every_rule_stays_at_a_constrained_minimum_and_finds_it(make):
     def error(start, steps, options, slope):
-        policy = clone(make(beta1=0.8) if name_of(make) == "SOAP" else make())  # or it rings
+        policy = clone(make(**SETTLING.get(name_of(make), {})))
         # A falling rate ends the limit cycles that some rules have, with or without a constraint.
         rate = ao.schedules.Cosine(RATES.get(name_of(make), 0.1), 100)
         getattr(policy, "policy", policy).set_params(lr=rate, weight_decay=0, **options)

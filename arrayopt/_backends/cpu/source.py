@@ -8,10 +8,11 @@ addresses.
 import textwrap
 from collections.abc import Mapping
 
-from ..._tracing.operations import Operation
+from ..._tracing.operations import OPERATIONS, Operation
 from ..._tracing.passes import Number, Pass, Place, Stream
 from ..packed import Chunk
 from .elementary import elementary_lines
+from .random import uniform_lines
 from .storage import Storage
 from .vectors import Vectors
 
@@ -169,6 +170,8 @@ class _Kernel:
         if operation.llvm:
             text = operation.llvm.format(*operands, r=result, **self.spellings)
             return list(map(str.strip, text.splitlines()))
+        if operation is OPERATIONS["uniform"]:
+            return uniform_lines(self.vectors, result, *operands[1:])
         if operation.rounds_to:
             return Storage(operation.rounds_to, self.vectors).round(result, *operands)
         return elementary_lines(operation.array_api, self.vectors, result, *operands)

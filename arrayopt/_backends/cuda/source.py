@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..._arrays.random import MULTIPLIERS, SHIFTS, SPREAD
 from ..._tracing.operations import OPERATIONS, Operation
 from ..._tracing.passes import Number, Pass, Place, Stream
 from ..packed import Chunk
@@ -58,6 +59,19 @@ template <class S> __device__ inline void store(S* p, const Pack<S>& pack, int c
 __device__ inline double square(float x) {{
     if (fabsf(x) > 1.1e-19f || x != x) return x * x;
     return fabsf(x) > 2.7e-23f ? (double)x * x : 0;
+}}
+
+__device__ inline unsigned mixed(unsigned bits) {{
+    bits = (bits ^ bits >> {SHIFTS[0]}) * {MULTIPLIERS[0]}u;
+    bits = (bits ^ bits >> {SHIFTS[1]}) * {MULTIPLIERS[1]}u;
+    return bits ^ bits >> {SHIFTS[2]};
+}}
+
+template <class S>
+__device__ inline S uniform(long long leaf, long long place, S first, S second) {{
+    const unsigned a = (unsigned)leaf + (unsigned)place + (unsigned)first * {SPREAD}u;
+    const unsigned b = (unsigned)((leaf >> 32) + (place >> 32)) + (unsigned)second * {SPREAD}u;
+    return ((S)(int)(mixed(mixed(a) ^ b) >> 1) + (S)0.5) * (S){2.0**-31!r};
 }}
 
 // Adds each thread's sums in a fixed order, and stores the block's row. Shared memory holds a few.
