@@ -19,6 +19,8 @@ class StateField(NamedTuple):
     extent: Extent = Extent.ELEMENTS
     starts_at_x: bool = False
     """Otherwise it starts at zero."""
+    is_narrow: bool = False
+    """Whether it holds only the values of bfloat16. Users still see it in its `dtype`."""
 
     def dtype(self, parameter_dtype: str) -> str:
         return (state_dtype if self.extent is Extent.ELEMENTS else precision)(parameter_dtype)

@@ -35,9 +35,8 @@ def draw_key(seed: int, t: int, draw: int) -> tuple[int, int]:
     return divmod(key >> 64 - 2 * KEY_BITS, 1 << KEY_BITS)
 
 
-def uniform(count: int, dtype: str, leaf: int, first: int, second: int) -> Array:
-    """A number in (0, 1] for each real number of a leaf, in C order."""
-    places = np.arange(count, dtype=np.int64)
+def uniform(places: NDArray[np.int64], dtype: str, leaf: int, first: int, second: int) -> Array:
+    """A number in (0, 1] for each of these places among a leaf's real numbers, in C order."""
     bits = _mixed(places.astype(np.uint32) + (leaf + first * SPREAD) % 2**32)
     bits ^= ((places >> 32) + (leaf >> 32) + second * SPREAD).astype(np.uint32)
     return ((_mixed(bits) >> 1).astype(dtype) + 0.5) * 2.0**-31

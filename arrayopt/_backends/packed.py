@@ -5,14 +5,15 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import bits
 from .._arrays.dtypes import state_dtype
-from .._arrays.fields import ELEMENTWISE, Extent, StateField
+from .._arrays.fields import Extent, StateField
 from .._arrays.leaves import Leaf
-from .._arrays.libraries import Library
+from .._arrays.libraries import Library, to_numpy
 from .._arrays.random import leaf_key
 from .._arrays.types import Array, Indices, Write
 from .._tracing.passes import Pass, Place
@@ -63,22 +64,38 @@ class PackedStore(Store, ABC):
         self.dtype = np.dtype(state_dtype(self.leaves[0].dtype))
 
     @abstractmethod
-    def new_slab(self, zeroed: bool) -> Array: ...
+    def allocate(self, dtype: np.dtype[Any], zeroed: bool) -> Array: ...
+
+    def new_slab(self, field: StateField, zeroed: bool) -> Array:
+        return self.allocate(np.dtype(np.uint16) if field.is_narrow else self.dtype, zeroed)
 
     def _zeros(self, field: StateField) -> Memory:
         is_slab = field.extent is Extent.ELEMENTS
-        return self.new_slab(zeroed=True) if is_slab else super()._zeros(field)
+        return self.new_slab(field, zeroed=True) if is_slab else super()._zeros(field)
 
     def _copy(self, name: str) -> Memory:
-        if self.fields.get(name, ELEMENTWISE).extent is not Extent.ELEMENTS:
+        if (field := self.field(name)).extent is not Extent.ELEMENTS:
             return super()._copy(name)
-        slab = self.new_slab(zeroed=False)
+        slab = self.new_slab(field, zeroed=False)
         slab[...] = self.memory[name]
         return slab
 
     def read(self, name: str, slot: int) -> Array:
-        if self.fields.get(name, ELEMENTWISE).extent is not Extent.ELEMENTS:
+        if (field := self.field(name)).extent is not Extent.ELEMENTS:
             return super().read(name, slot)
+        if not field.is_narrow:
+            return self._view(name, slot)
+        copy = bits.unpacked(to_numpy(self._view(name, slot)))
+        copy.flags.writeable = False  # as a write would be lost
+        return self.library.adopt(copy, self.device)
+
+    def _fill(self, name: str, slot: int, array: Array) -> None:
+        if self.field(name).is_narrow:
+            self._view(name, slot)[...] = self.library.adopt(bits.packed(array), self.device)
+        else:
+            super()._fill(name, slot, array)
+
+    def _view(self, name: str, slot: int) -> Array:
         leaf, start = self.leaves[slot], self.offsets[slot]
         flat = self.readable(name)[start : start + self.sizes[slot]]
         return flat.reshape(leaf.shape, order=leaf.order)
@@ -110,9 +127,8 @@ class PackedRunner(Runner):
         for slot in members.rows:
             leaf, width = self.leaves[slot], parts * math.prod(store.leaves[slot].shape[1:])
             rows = np.arange(len(first := self.table.selections[leaf] * width))
-            chunks = Chunk[Indices | int](
-                leaf, slot, first, width, first + parts * store.offsets[slot], rows * width, 0
-            )
+            offset, key = first + parts * store.offsets[slot], leaf_key(store.leaves[slot].path)
+            chunks = Chunk[Indices | int](leaf, slot, first, width, offset, rows * width, key)
             tables.append(table := np.empty((len(rows), len(chunks)), np.int64))
             for i, column in enumerate(chunks):
                 table[:, i] = column
@@ -124,9 +140,11 @@ class PackedRunner(Runner):
         slabs = list(map(store.readable, read))
         renews = not self.in_place and members and members.is_everyone and not step.is_sparse
         for name in written:
-            slabs.append(store.new_slab(zeroed=False) if renews else store.writable(name))
             if renews:  # every element is written, so nothing need be copied
+                slabs.append(store.new_slab(store.field(name), zeroed=False))
                 writes.append((operator.setitem, store.memory, name, slabs[-1]))
+            else:
+                slabs.append(store.writable(name))
         for name in scratch:
             slabs.append(self.scratch.readable(name))
         return slabs, writes

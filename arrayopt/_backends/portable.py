@@ -1,14 +1,17 @@
 """The portable back end: passes are interpreted with the arrays' own namespace."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._arrays.bits import DROPPED_BITS, dithered
 from .._arrays.dtypes import PARTS, from_pairs, to_pairs
 from .._arrays.leaves import Leaf
+from .._arrays.libraries import to_numpy
 from .._arrays.random import leaf_key, uniform
 from .._arrays.types import Array, Write
 from .._tracing.operations import OPERATIONS, Operation
@@ -70,11 +73,15 @@ class PortableRunner(Runner):
             elif isinstance(op, Stream):
                 # What is stored as it was loaded must not stay tied to its source.
                 values[i] = library.astype(self._load(step, op, slot), self.dtype, i in outputs)
+            elif isinstance(op, Operation) and op.rounds_to and op.array_api == "dither":
+                value, offset = (to_numpy(values[j]) for j in operands)
+                rounded = dithered(value, offset, DROPPED_BITS[op.rounds_to])
+                values[i] = library.adopt(rounded, self.like.device)
             elif isinstance(op, Operation) and op.rounds_to:
                 rounded = library.astype(values[operands[0]], op.rounds_to)
                 values[i] = library.astype(rounded, self.dtype)
             elif op is OPERATIONS["uniform"]:
-                values[i] = self._uniform(slot, *(values[j] for j in operands))
+                values[i] = self._uniform(step, slot, *(values[j] for j in operands))
             elif isinstance(op, Operation):
                 values[i] = getattr(library.xp, op.array_api)(*(values[j] for j in operands))
             for j in set(operands).difference(outputs):
@@ -83,10 +90,15 @@ class PortableRunner(Runner):
         results = [values[i] for i in outputs]
         return library.settled(results) if step.stores else results
 
-    def _uniform(self, slot: int, like: Array, *key: Array) -> Array:
+    def _uniform(self, step: Pass, slot: int, like: Array, *key: Array) -> Array:
         """On the host, as libraries differ in the unsigned integers that they have."""
         leaf = self.store.leaves[slot]
-        values = uniform(leaf.size * leaf.parts, self.dtype, leaf_key(leaf.path), *map(int, key))
+        if step.is_sparse:
+            width = math.prod(like.shape[1:])
+            places = self.table.selections[self.leaves[slot]][:, None] * width + np.arange(width)
+        else:
+            places = np.arange(leaf.size * leaf.parts)
+        values = uniform(places, self.dtype, leaf_key(leaf.path), *map(int, key))
         return self.library.adopt(values.reshape(like.shape), leaf.device)
 
     def _place(self, stream: Stream, slot: int) -> tuple[list[Array], int]:
@@ -107,7 +119,7 @@ class PortableRunner(Runner):
         library, (arrays, index) = self.library, self._place(stream, slot)
         if self.like.dtype in PARTS:
             value = from_pairs(library.xp, value, library.dtype(self.like.dtype))
-        else:
+        elif stream.place is not Place.STATE:  # here even a narrow field is stored in float32
             value = library.astype(value, stream.dtype)
         if isinstance(value, np.generic):  # NumPy's arithmetic turns 0-d arrays into scalars
             value = np.asarray(value)

@@ -5,9 +5,10 @@ from typing import Self
 
 import numpy as np
 
+from .._arrays.bits import nearest_bfloat16
 from .._arrays.fields import ELEMENTWISE, Extent, StateField
 from .._arrays.leaves import Leaf
-from .._arrays.libraries import Library
+from .._arrays.libraries import Library, to_numpy
 from .._arrays.types import Array
 
 type Fields = Mapping[str, StateField]
@@ -36,9 +37,12 @@ class Store:
         new.memory, new._borrowed = self.memory.copy(), set(self.memory)
         return new
 
+    def field(self, name: str) -> StateField:
+        return self.fields.get(name, ELEMENTWISE)
+
     def readable(self, name: str) -> Memory:
         if name not in self.memory:
-            self.memory[name] = self._zeros(self.fields.get(name, ELEMENTWISE))
+            self.memory[name] = self._zeros(self.field(name))
         return self.memory[name]
 
     def writable(self, name: str) -> Memory:
@@ -68,13 +72,18 @@ class Store:
 
     def write(self, name: str, slot: int, array: Array) -> None:
         """Copy in an array of any library."""
+        if self.field(name).is_narrow:
+            array = nearest_bfloat16(to_numpy(array))
         with self.library.on(self.device):
             if isinstance(memory := self.writable(name), list):
                 memory[slot] = self.own_copy(name, array)
             else:
-                self.read(name, slot)[...] = self.vectors.adopt(array, self.device)
+                self._fill(name, slot, array)
+
+    def _fill(self, name: str, slot: int, array: Array) -> None:
+        self.read(name, slot)[...] = self.vectors.adopt(array, self.device)
 
     def own_copy(self, name: str, array: Array, copy: bool = True) -> Array:
-        dtype = self.fields.get(name, ELEMENTWISE).dtype(self.leaves[0].dtype)
+        dtype = self.field(name).dtype(self.leaves[0].dtype)
         array = self.library.astype(self.library.adopt(array, self.device), dtype, copy=copy)
         return np.asarray(array) if isinstance(array, np.generic) else array

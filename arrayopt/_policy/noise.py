@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 from array_api_compat import array_namespace, device
 
 from .._arrays.dtypes import dtype_name
@@ -53,5 +54,5 @@ def _uniform(like: Array) -> Array:
         key = like._trace.pure(draw_key, seed, t, next(count))
         return like._trace.uniform(like, key)
     key, xp = draw_key(seed, t, next(count)), array_namespace(like)
-    values = uniform(math.prod(like.shape), dtype_name(like), leaf_key(""), *key)
+    values = uniform(np.arange(math.prod(like.shape)), dtype_name(like), leaf_key(""), *key)
     return xp.asarray(values.reshape(like.shape), device=device(like))

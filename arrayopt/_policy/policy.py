@@ -22,6 +22,7 @@ from .signature import signature_of
 WHOLE_MODEL_OPTIONS = ("nonfinite", "accumulate", "clip_norm", "groups")
 INHERITED_OPTIONS = (
     "maximize", "clip_value", "l1", "x_scale", "lr_scale", "bounds", "project", "average",
+    "state_dtype",
 )  # fmt: skip
 """What a group's own policy takes from the outer one, unless it sets them."""
 
@@ -48,6 +49,8 @@ class Policy(Checked):
     - `project`: a function from an array to the nearest allowed one, as in `ao.projections`.
     - `average`: keep an average of the iterates, with a decay or "uniform".
 
+    `state_dtype="bfloat16"` halves the memory of the rule's averages, and rounds them at random.
+
     `groups` maps glob patterns over paths, or functions of `(path, array)`, to a dict of other
     values or to another policy.
     """
@@ -65,6 +68,7 @@ class Policy(Checked):
     bounds: Annotated[tuple[Any, Any] | None, Bounds()] = None
     project: Annotated[Callable[[Array], Array] | None, Instance(Callable, "a function")] = None
     average: Annotated[float | Schedule | Literal["uniform"] | None, Averaging(0, 1, "()")] = None
+    state_dtype: Literal["bfloat16", None] = None
     groups: Annotated[dict[Any, Any] | None, Instance(dict, "a dict keyed by patterns")] = None
 
     rule: ClassVar[Callable[..., tuple[Array, Any]]]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from .._arrays.fields import Extent
+from .._arrays.fields import ELEMENTWISE, Extent, StateField
 from .._arrays.types import Array, cached
 from .fields import IMMUTABLE, fields_of, same_value
 from .outside import watcher_of
@@ -42,6 +42,18 @@ class StaticSettings(NamedTuple):
 def wrapper_field(name: str, inner: Collection[str]) -> str:
     """The name under which a field of a wrapper's state is kept, beside those of its rule."""
     return wrapper_field(f"outer_{name}", inner) if name in inner else name
+
+
+def stored_fields(kind: type[Policy], state_dtype: str | None) -> dict[str, StateField]:
+    """A rule's fields. Those that hold a point, or an offset to one, are never narrow."""
+
+    def is_average(name: str, field: StateField) -> bool:
+        return field == ELEMENTWISE and name != kind.offset_to_iterate
+
+    return {
+        name: field._replace(is_narrow=True) if state_dtype and is_average(name, field) else field
+        for name, field in signature_of(kind.rule).fields.items()
+    }
 
 
 @cached
@@ -80,7 +92,7 @@ class Group:
         self.scales_by_start = isinstance(policy.x_scale, str)
         self.rule, self.reach = signature_of(kind.rule), reach_of(kind.rule, policy)
         self.rule_name = kind.__name__.lower() if kind.searches else self.rule.name
-        self.fields = self.rule.fields
+        self.fields, self.state_dtype = stored_fields(kind, policy.state_dtype), policy.state_dtype
         if wrapper:
             around = signature_of(type(wrapper).rule)
             extra = {wrapper_field(k, self.fields): field for k, field in around.fields.items()}

@@ -81,7 +81,8 @@ class CheckedCall:
         for i in sorted(self.sparse):
             compact(library, self.leaves[i], grads[i])  # a later step would not raise
         for i, group in enumerate(groups):
-            if i in self.sparse or group.reach.draws_noise:  # both go by the place in C order
+            # Rows and random numbers go by an element's place in C order.
+            if i in self.sparse or group.reach.draws_noise or group.state_dtype:
                 self.leaves[i] = self.leaves[i]._replace(order="C")
 
         for i, leaf in enumerate(self.leaves):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from array_api_compat import array_namespace
 
+from .._arrays.bits import DROPPED_BITS
 from .._arrays.dtypes import (
     EPSILONS,
     LEAST,
@@ -23,6 +24,7 @@ from .._arrays.dtypes import (
 from .._arrays.fields import ELEMENTWISE
 from .._arrays.leaves import projected_leaf
 from .._arrays.libraries import NUMPY, library_of
+from .._arrays.random import draw_key
 from .._arrays.types import Array, Traced
 from .._policy.settings import StaticSettings
 from .._policy.signature import Setting, by_field
@@ -256,9 +258,21 @@ class Options(Constraints):
     def rounded(self, value: Traced) -> Traced:
         return self.trace.apply(f"round_to_{self.dtype}", value) if self.is_narrow else value
 
+    def rounded_at_random(self, value: Traced, dtype: str, t: Traced) -> Traced:
+        """Up or down, so that the mean is exact. One draw, apart from the rule's, serves all."""
+        trace, where = self.trace, self.xp.where
+        draw = trace.uniform(self.stored_x, trace.pure(draw_key, 0, t, -1))
+        offset = draw * (2 ** DROPPED_BITS[dtype] * (1 - 2.0**-24))
+        value = value if isinstance(value, Element) else self.spread(value)
+        if dtype == "bfloat16":
+            return trace.apply("dither_to_bfloat16", value, offset)
+        # The subnormal numbers of float16 are spaced like its least normal ones.
+        lift = where(abs(value) < 2.0**-14, self.xp.sign(value) * 2.0**-14, 0.0)
+        return self.rounded(trace.apply("dither_to_float16", value + lift, offset) - lift)
+
     def exact_x(self) -> Traced:
         """A 16-bit x with what rounding took from it, unless the caller has changed x since."""
-        if not self.is_narrow:
+        if not self.is_narrow or self.policy.state_dtype:
             return self.stored_x
         exact = self.stored_x + self.trace.load_state("remainder")
         return self.xp.where(self.rounded(exact) == self.stored_x, exact, self.stored_x)

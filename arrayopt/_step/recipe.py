@@ -85,7 +85,10 @@ def step_leaf(
 
     rounded = options.rounded(new)
     if options.is_narrow:
-        trace.store_state("remainder", new - rounded)
+        if policy.state_dtype:
+            rounded = options.rounded_at_random(new, options.dtype, t)
+        else:
+            trace.store_state("remainder", new - rounded)
         step = rounded - options.stored_x
     elif new is not free:
         step = options.xp.where(new == free, step, new - x)

@@ -8,7 +8,7 @@ from .._arrays.fields import Extent
 from .._arrays.types import Traced
 from .._policy.noise import call_rule
 from .._policy.policy import Policy
-from .._policy.settings import wrapper_field
+from .._policy.settings import stored_fields, wrapper_field
 from .._policy.signature import signature_of
 from .._tracing.graph import Node, Pool, Scope, ancestors
 from .._tracing.standins import Element, cannot_fuse
@@ -54,18 +54,21 @@ def _call(
     t: Traced, leaf_t: Traced, scalars: dict[str, Traced], taken: Collection[str] = (),
 ) -> tuple[Traced, Traced]:  # fmt: skip
     trace, rule = options.trace, signature_of(policy_type.rule)
-    names = {name: wrapper_field(name, taken) for name in rule.fields}
-    stored = {name: trace.load_state(names[name], field) for name, field in rule.fields.items()}
-    starts = {name: x for name, field in rule.fields.items() if field.starts_at_x and leaf_t == 1}
+    fields = stored_fields(policy_type, getattr(settings, "state_dtype", None))
+    names = {name: wrapper_field(name, taken) for name in fields}
+    stored = {name: trace.load_state(names[name], field) for name, field in fields.items()}
+    starts = {name: x for name, field in fields.items() if field.starts_at_x and leaf_t == 1}
     state = rule.state_type(**stored | starts, **scalars)
     keywords = {name: getattr(settings, name) for name in rule.hyperparameters}
     result = call_rule(policy_type.rule, x, g, state, t, keywords)
     if not isinstance(result, tuple) or len(result) != 2 or type(result[1]) is not type(state):
         raise TypeError(f"{rule.name} must return the step and a {type(state).__name__}")
-    for name, field in rule.fields.items():
+    for name, field in fields.items():
         if (value := getattr(result[1], name)) is not stored[name]:
             if field.extent is Extent.ELEMENTS and isinstance(value, Element) and value is not x:
                 value = options.flushed(value)
+            if field.is_narrow:
+                value = options.rounded_at_random(value, "bfloat16", leaf_t)
             trace.store_state(names[name], value, field)
     return result
 

@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
+from .._arrays.bits import DROPPED_BITS, LARGEST_BFLOAT16
+
 
 class Operation(NamedTuple):
     array_api: str
-    """The function of the array API namespace."""
+    """The function of the array API namespace, where it has one."""
     operands: str
     """A letter for each operand: f is a float, b a boolean."""
     result: str
     llvm: str | None
-    """Lines of IR that define {r}. {F} and {B} are the float and boolean vector types, and {f} is
-    the suffix of an intrinsic. None where the lines are generated."""
+    """Lines of IR that define {r}. {F}, {B} and {I} are the float, boolean and integer vectors,
+    and {f} is the suffix of an intrinsic. None where the lines are generated."""
     cuda: str
     """A C expression. {f} is the suffix of a maths function."""
     rounds_to: str | None = None
@@ -46,6 +48,22 @@ def _rounding(dtype: str) -> Operation:
     return Operation("astype", "f", "f", None, f"widen(narrow_to_{dtype}({{0}}))", dtype)
 
 
+def _dithering(dtype: str) -> Operation:
+    """As `bits.dithered`."""
+    kept = -(1 << DROPPED_BITS[dtype])
+    llvm = f"""{{r}}.offset = fptosi {{F}} {{1}} to {{I}}
+        {{r}}.size = call {{F}} @llvm.fabs.{{f}}({{F}} {{0}})
+        {{r}}.fits = fcmp olt {{F}} {{r}}.size, splat (float {LARGEST_BFLOAT16:.38e})
+        {{r}}.added = select {{B}} {{r}}.fits, {{I}} {{r}}.offset, {{I}} zeroinitializer
+        {{r}}.bits = bitcast {{F}} {{0}} to {{I}}
+        {{r}}.sum = add {{I}} {{r}}.bits, {{r}}.added
+        {{r}}.kept = and {{I}} {{r}}.sum, splat (i32 {kept})
+        {{r}} = bitcast {{I}} {{r}}.kept to {{F}}"""
+    offset = f"(fabsf({{0}}) < {LARGEST_BFLOAT16!r}f ? (unsigned){{1}} : 0)"
+    cuda = f"__uint_as_float(__float_as_uint({{0}}) + {offset} & {kept})"
+    return Operation("dither", "ff", "f", llvm, cuda, dtype)
+
+
 OPERATIONS = {
     "add": _infix("ff", "f", "add", "fadd", "+"),
     "subtract": _infix("ff", "f", "subtract", "fsub", "-"),
@@ -66,6 +84,8 @@ OPERATIONS = {
     "uniform": Operation("uniform", "fff", "f", None, "uniform(key, first + i + j, {1}, {2})"),
     "round_to_float16": _rounding("float16"),
     "round_to_bfloat16": _rounding("bfloat16"),
+    "dither_to_float16": _dithering("float16"),
+    "dither_to_bfloat16": _dithering("bfloat16"),
     "less": _infix("ff", "b", "less", "fcmp olt", "<"),
     "less_equal": _infix("ff", "b", "less_equal", "fcmp ole", "<="),
     "greater": _infix("ff", "b", "greater", "fcmp ogt", ">"),

@@ -112,10 +112,12 @@ class Trace:
 
     def load_state(self, name: str, field: StateField = ELEMENTWISE) -> Traced:
         if field.extent is Extent.ELEMENTS:
-            stream = Stream(Place.STATE, name, self.layout.dtype)
-            return Element(self, self.graph.add(stream, Level.ELEMENT))
+            return Element(self, self.graph.add(self._state_stream(name, field), Level.ELEMENT))
         kind, level = _OTHER_STATE[field.extent]
         return kind(self, self.graph.add(ops.Read(name, field.extent), level))
+
+    def _state_stream(self, name: str, field: StateField) -> Stream:
+        return Stream(Place.STATE, name, "bfloat16" if field.is_narrow else self.layout.dtype)
 
     # Plain values.
 
@@ -270,7 +272,7 @@ class Trace:
 
     def store_state(self, name: str, value: object, field: StateField = ELEMENTWISE) -> None:
         if field.extent is Extent.ELEMENTS:
-            stream = Stream(Place.STATE, name, self.layout.dtype, is_written=True)
+            stream = self._state_stream(name, field)._replace(is_written=True)
             self.graph.stores[stream] = self._spread(value)
         elif (node := self.node_of(value)).level is _OTHER_STATE[field.extent][1]:
             self.graph.other_stores[ops.Read(name, field.extent)] = node

@@ -38,7 +38,9 @@ def policy_of(function):
     return Probe(nonfinite="propagate")
 
 
-RULE_OPERATIONS = [name for name in OPERATIONS if not name.startswith(("round_to_", "uniform"))]
+RULE_OPERATIONS = [
+    name for name in OPERATIONS if not name.startswith(("round", "dither", "uniform"))
+]
 
 
 def operation_probe(name):

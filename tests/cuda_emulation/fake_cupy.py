@@ -172,7 +172,7 @@ def broadcast_to(array, shape):
 
 
 def empty(shape, dtype, order="C"):
-    return ndarray(np.full(shape, np.nan, dtype, order))
+    return ndarray(np.full(shape, 0xFFFF if dtype == "uint16" else np.nan, dtype, order))
 
 
 def asarray(value, dtype=None, copy=None):

@@ -114,7 +114,7 @@ OTHER_VALUES = {
 # See test_all_options_together.
 CROSSED_WITH_EVERY_RULE = {
     "maximize", "accumulate", "clip_value", "clip_norm", "l1", "x_scale", "lr_scale", "bounds",
-    "project",
+    "project", "state_dtype",
 }  # fmt: skip
 NEEDED_TO_MATTER = {
     "AdaSqrt": {"eps": 0.1},  # without which it has the units of x

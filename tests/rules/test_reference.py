@@ -39,6 +39,7 @@ OPTION_DEFAULTS = {
     "bounds": None,
     "project": None,
     "average": None,
+    "state_dtype": None,
     "groups": None,
     "weight_decay": 0.0,
     "decoupled_weight_decay": False,

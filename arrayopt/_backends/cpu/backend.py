@@ -50,8 +50,8 @@ def _aligned(make: Callable[..., Array], size: int, dtype: np.dtype) -> Array:
 
 
 class LlvmStore(PackedStore):
-    def new_slab(self, zeroed: bool) -> Array:
-        return _aligned(np.zeros if zeroed else np.empty, self.offsets[-1], self.dtype)
+    def allocate(self, dtype: np.dtype, zeroed: bool) -> Array:
+        return _aligned(np.zeros if zeroed else np.empty, self.offsets[-1], dtype)
 
 
 class LlvmRunner(PackedRunner):

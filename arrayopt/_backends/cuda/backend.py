@@ -41,10 +41,10 @@ def _kernel(cupy: ModuleType, step: Pass, capacity: int) -> Any:
 class CudaStore(PackedStore):
     library: CuPy
 
-    def new_slab(self, zeroed: bool) -> Array:
+    def allocate(self, dtype: np.dtype, zeroed: bool) -> Array:
         cupy = self.library.cupy
         with self.library.on(self.device):
-            return (cupy.zeros if zeroed else cupy.empty)(self.offsets[-1], self.dtype)
+            return (cupy.zeros if zeroed else cupy.empty)(self.offsets[-1], dtype)
 
 
 class CudaRunner(PackedRunner):
