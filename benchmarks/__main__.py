@@ -14,6 +14,7 @@ SECTIONS = [
     "models",
     "scaling",
     "options",
+    "narrow_state",
     "catalogue",
     "yellowfin",
     "training",

@@ -67,15 +67,19 @@ def tuned_runs(problem: Problem, make: Callable[..., ao.Policy], middle: float) 
     return runs(problem, policy(best))
 
 
-def contenders(problem: Problem) -> dict[str, np.ndarray]:
-    grids = {
+def grids(problem: Problem) -> dict[str, tuple[Callable[..., ao.Policy], float]]:
+    """Each rule, with the rate in the middle of its search."""
+    return {
         "Adadelta*": (ao.Adadelta, 1.0),
         "Padam*": (ao.Padam, 5 * problem.sgd_lr**0.75 * problem.adam_lr**0.25),
         "Adam*": (ao.Adam, problem.adam_lr),
         "SGD*": (partial(ao.SGD, momentum=0.9), problem.sgd_lr),
     }
+
+
+def contenders(problem: Problem) -> dict[str, np.ndarray]:
     untuned = {rule.__name__: runs(problem, rule()) for rule in UNTUNED}
-    return untuned | {name: tuned_runs(problem, *grid) for name, grid in grids.items()}
+    return untuned | {name: tuned_runs(problem, *grid) for name, grid in grids(problem).items()}
 
 
 def steps_to(target: float, scores: np.ndarray, problem: Problem) -> int | None:

@@ -1,6 +1,6 @@
 """The generator of random numbers. It has no state: each number is a hash of where it is used.
 
-The kernels repeat `uniform` in their own languages, with these constants.
+The kernels repeat `uniform` and `offsets` in their own languages, with these constants.
 """
 
 import zlib
@@ -37,9 +37,22 @@ def draw_key(seed: int, t: int, draw: int) -> tuple[int, int]:
 
 def uniform(places: NDArray[np.int64], dtype: str, leaf: int, first: int, second: int) -> Array:
     """A number in (0, 1] for each of these places among a leaf's real numbers, in C order."""
-    bits = _mixed(places.astype(np.uint32) + (leaf + first * SPREAD) % 2**32)
+    bits = _mixed(_counters(places, leaf, first))
     bits ^= ((places >> 32) + (leaf >> 32) + second * SPREAD).astype(np.uint32)
     return ((_mixed(bits) >> 1).astype(dtype) + 0.5) * 2.0**-31
+
+
+def offsets(places: NDArray[np.int64], bits: int, leaf: int, first: int) -> Array:
+    """Whole numbers of this many bits, for rounding.
+
+    The key makes each place's uniform, and independent from step to step. Rounding needs no more,
+    so the counters are only spread, and not mixed.
+    """
+    return _counters(places, leaf, first) * SPREAD >> 32 - bits
+
+
+def _counters(places: NDArray[np.int64], leaf: int, first: int) -> NDArray[np.uint32]:
+    return (places + (leaf + first * SPREAD) % 2**32).astype(np.uint32)
 
 
 def _mixed(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:

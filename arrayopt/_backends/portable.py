@@ -12,9 +12,9 @@ from .._arrays.bits import DROPPED_BITS, dithered
 from .._arrays.dtypes import PARTS, from_pairs, to_pairs
 from .._arrays.leaves import Leaf
 from .._arrays.libraries import to_numpy
-from .._arrays.random import leaf_key, uniform
+from .._arrays.random import leaf_key, offsets, uniform
 from .._arrays.types import Array, Write
-from .._tracing.operations import OPERATIONS, Operation
+from .._tracing.operations import Operation
 from .._tracing.passes import Number, Pass, Place, Stream
 from .backend import Backend, Launch, Members, Runner
 from .store import Store
@@ -73,15 +73,11 @@ class PortableRunner(Runner):
             elif isinstance(op, Stream):
                 # What is stored as it was loaded must not stay tied to its source.
                 values[i] = library.astype(self._load(step, op, slot), self.dtype, i in outputs)
-            elif isinstance(op, Operation) and op.rounds_to and op.array_api == "dither":
-                value, offset = (to_numpy(values[j]) for j in operands)
-                rounded = dithered(value, offset, DROPPED_BITS[op.rounds_to])
-                values[i] = library.adopt(rounded, self.like.device)
+            elif isinstance(op, Operation) and op.array_api in ("uniform", "dither"):
+                values[i] = self._random(step, op, slot, *(values[j] for j in operands))
             elif isinstance(op, Operation) and op.rounds_to:
                 rounded = library.astype(values[operands[0]], op.rounds_to)
                 values[i] = library.astype(rounded, self.dtype)
-            elif op is OPERATIONS["uniform"]:
-                values[i] = self._uniform(step, slot, *(values[j] for j in operands))
             elif isinstance(op, Operation):
                 values[i] = getattr(library.xp, op.array_api)(*(values[j] for j in operands))
             for j in set(operands).difference(outputs):
@@ -90,16 +86,21 @@ class PortableRunner(Runner):
         results = [values[i] for i in outputs]
         return library.settled(results) if step.stores else results
 
-    def _uniform(self, step: Pass, slot: int, like: Array, *key: Array) -> Array:
+    def _random(self, step: Pass, op: Operation, slot: int, value: Array, *key: Array) -> Array:
         """On the host, as libraries differ in the unsigned integers that they have."""
         leaf = self.store.leaves[slot]
         if step.is_sparse:
-            width = math.prod(like.shape[1:])
+            width = math.prod(value.shape[1:])
             places = self.table.selections[self.leaves[slot]][:, None] * width + np.arange(width)
         else:
             places = np.arange(leaf.size * leaf.parts)
-        values = uniform(places, self.dtype, leaf_key(leaf.path), *map(int, key))
-        return self.library.adopt(values.reshape(like.shape), leaf.device)
+        keys = leaf_key(leaf.path), *map(int, key)
+        if op.rounds_to:
+            bits = DROPPED_BITS[op.rounds_to]
+            result = dithered(to_numpy(value).ravel(), offsets(places.ravel(), bits, *keys), bits)
+        else:
+            result = uniform(places, self.dtype, *keys)
+        return self.library.adopt(result.reshape(value.shape), leaf.device)
 
     def _place(self, stream: Stream, slot: int) -> tuple[list[Array], int]:
         if stream.place >= Place.CALLER:

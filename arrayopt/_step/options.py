@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from array_api_compat import array_namespace
 
-from .._arrays.bits import DROPPED_BITS
 from .._arrays.dtypes import (
     EPSILONS,
     LEAST,
@@ -260,15 +259,13 @@ class Options(Constraints):
 
     def rounded_at_random(self, value: Traced, dtype: str, t: Traced) -> Traced:
         """Up or down, so that the mean is exact. One draw, apart from the rule's, serves all."""
-        trace, where = self.trace, self.xp.where
-        draw = trace.uniform(self.stored_x, trace.pure(draw_key, 0, t, -1))
-        offset = draw * (2 ** DROPPED_BITS[dtype] * (1 - 2.0**-24))
-        value = value if isinstance(value, Element) else self.spread(value)
+        key = self.trace.pure(draw_key, 0, t, -1)
         if dtype == "bfloat16":
-            return trace.apply("dither_to_bfloat16", value, offset)
+            return self.trace.dithered(value, dtype, key)
         # The subnormal numbers of float16 are spaced like its least normal ones.
-        lift = where(abs(value) < 2.0**-14, self.xp.sign(value) * 2.0**-14, 0.0)
-        return self.rounded(trace.apply("dither_to_float16", value + lift, offset) - lift)
+        least = self.xp.where(value < 0, -(2.0**-14), 2.0**-14)
+        lift = self.xp.where(abs(value) < 2.0**-14, least, 0.0)
+        return self.rounded(self.trace.dithered(value + lift, dtype, key) - lift)
 
     def exact_x(self) -> Traced:
         """A 16-bit x with what rounding took from it, unless the caller has changed x since."""

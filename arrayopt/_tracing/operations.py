@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._arrays.bits import DROPPED_BITS, LARGEST_BFLOAT16
+from .._arrays.bits import DROPPED_BITS
 
 
 class Operation(NamedTuple):
@@ -12,8 +12,8 @@ class Operation(NamedTuple):
     """A letter for each operand: f is a float, b a boolean."""
     result: str
     llvm: str | None
-    """Lines of IR that define {r}. {F}, {B} and {I} are the float, boolean and integer vectors,
-    and {f} is the suffix of an intrinsic. None where the lines are generated."""
+    """Lines of IR that define {r}. {F} and {B} are the float and boolean vector types, and {f} is
+    the suffix of an intrinsic. None where the lines are generated."""
     cuda: str
     """A C expression. {f} is the suffix of a maths function."""
     rounds_to: str | None = None
@@ -49,19 +49,9 @@ def _rounding(dtype: str) -> Operation:
 
 
 def _dithering(dtype: str) -> Operation:
-    """As `bits.dithered`."""
-    kept = -(1 << DROPPED_BITS[dtype])
-    llvm = f"""{{r}}.offset = fptosi {{F}} {{1}} to {{I}}
-        {{r}}.size = call {{F}} @llvm.fabs.{{f}}({{F}} {{0}})
-        {{r}}.fits = fcmp olt {{F}} {{r}}.size, splat (float {LARGEST_BFLOAT16:.38e})
-        {{r}}.added = select {{B}} {{r}}.fits, {{I}} {{r}}.offset, {{I}} zeroinitializer
-        {{r}}.bits = bitcast {{F}} {{0}} to {{I}}
-        {{r}}.sum = add {{I}} {{r}}.bits, {{r}}.added
-        {{r}}.kept = and {{I}} {{r}}.sum, splat (i32 {kept})
-        {{r}} = bitcast {{I}} {{r}}.kept to {{F}}"""
-    offset = f"(fabsf({{0}}) < {LARGEST_BFLOAT16!r}f ? (unsigned){{1}} : 0)"
-    cuda = f"__uint_as_float(__float_as_uint({{0}}) + {offset} & {kept})"
-    return Operation("dither", "ff", "f", llvm, cuda, dtype)
+    """To one of the two nearest, at random. The second operand is half of a draw's key."""
+    cuda = f"dithered({{0}}, counter(key, first + i + j, {{1}}), {DROPPED_BITS[dtype]})"
+    return Operation("dither", "ff", "f", None, cuda, dtype)
 
 
 OPERATIONS = {

@@ -206,6 +206,10 @@ class Trace:
         x = self.load(self.layout.columns[0].name)
         return self.apply("uniform", x, self.item(key, 0), self.item(key, 1))
 
+    def dithered(self, value: object, dtype: str, key: Scalar) -> Traced:
+        element = Element(self, self._spread(value))
+        return self.apply(f"dither_to_{dtype}", element, self.item(key, 0))
+
     def _spread(self, value: object) -> Node:
         """The node of a value, given to every element if it is not theirs already."""
         if (node := self.node_of(value)).is_boolean:

@@ -30,6 +30,16 @@ def test_a_value_goes_to_its_two_neighbours_in_proportion():
     assert_close(stored.mean(axis=1, dtype=float), g[:, 0], 0, 5 * 2**-7 / SIZE**0.5)
 
 
+def test_each_element_is_rounded_afresh_at_each_step():
+    g = np.full(50, 1 + 2**-9, "f4")
+    run, ups = FUSED.start(ao.Adam(beta1=0, **NARROW), g), []
+    for _ in range(1000):
+        run.step(g)
+        ups.append(run.state()["m"] > 1)
+    assert_close(np.mean(ups, axis=0), 1 / 4, 0, 0.06)
+    assert_close(np.mean(np.logical_and(ups[1:], ups[:-1]), axis=0), 1 / 16, 0, 0.04)
+
+
 def test_an_average_with_a_slow_decay_keeps_moving():
     g = np.ones(SIZE, "f4")
     opt, x = ao.Optimizer(ao.Adam(**NARROW)), 0 * g

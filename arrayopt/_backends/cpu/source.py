@@ -12,7 +12,7 @@ from ..._tracing.operations import OPERATIONS, Operation
 from ..._tracing.passes import Number, Pass, Place, Stream
 from ..packed import Chunk
 from .elementary import elementary_lines
-from .random import uniform_lines
+from .random import dither_lines, uniform_lines
 from .storage import Storage
 from .vectors import Vectors
 
@@ -155,7 +155,8 @@ class _Kernel:
             lines.append(f"{pointer}.ahead = getelementptr i8, ptr {pointer}, i64 {READ_AHEAD}")
             lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}.ahead, i32 0, i32 3, i32 1)")
         for stream, i in step.stores:
-            lines += self.storage[stream].store(values[i], at[stream], mask)
+            is_rounded = getattr(step.instructions[i].op, "rounds_to", None) == stream.dtype
+            lines += self.storage[stream].store(values[i], at[stream], mask, is_rounded)
         widen = "bitcast" if vectors.scalar == "double" else "fpext"
         for k, i in enumerate(step.sums):
             term = values[i]
@@ -172,6 +173,8 @@ class _Kernel:
             return list(map(str.strip, text.splitlines()))
         if operation is OPERATIONS["uniform"]:
             return uniform_lines(self.vectors, result, *operands[1:])
+        if operation.rounds_to and operation.array_api == "dither":
+            return dither_lines(self.vectors, operation.rounds_to, result, *operands)
         if operation.rounds_to:
             return Storage(operation.rounds_to, self.vectors).round(result, *operands)
         return elementary_lines(operation.array_api, self.vectors, result, *operands)

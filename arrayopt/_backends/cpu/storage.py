@@ -45,10 +45,10 @@ class Storage:
             f"{name} = select {masks} {name}.rose, {computed} {minus_one}, {computed} {name}.up",
         ]
 
-    def store(self, value: str, pointer: str, mask: str | None) -> list[str]:
+    def store(self, value: str, pointer: str, mask: str | None, is_rounded: bool) -> list[str]:
         lines = []
         if self._stored != self._computed:
-            lines, value = self._narrow(f"{pointer}.raw", value), f"{pointer}.raw"
+            lines, value = self._narrow(f"{pointer}.raw", value, is_rounded), f"{pointer}.raw"
         what = f"{self._stored} {value}, ptr {pointer}"
         if not mask:
             return [*lines, f"store {what}, align {self._align}"]
@@ -72,14 +72,19 @@ class Storage:
             f"{name} = {cast} {floats} {name}.float to {computed}",
         ]
 
-    def _narrow(self, name: str, value: str) -> list[str]:
+    def _narrow(self, name: str, value: str, is_rounded: bool = False) -> list[str]:
         """From float32 to 16 bits, to the nearest value and on a tie to the even one."""
         stored, computed, words = self._stored, self._computed, self._words
         if self.element == "half":
             return [f"{name} = fptrunc {computed} {value} to {stored}"]
-        return [
+        lines = [
             f"{name}.bits = bitcast {computed} {value} to {words}",
             f"{name}.top = lshr {words} {name}.bits, splat (i32 16)",
+        ]
+        if is_rounded:
+            return [*lines, f"{name} = trunc {words} {name}.top to {stored}"]
+        return [
+            *lines,
             f"{name}.odd = and {words} {name}.top, splat (i32 1)",
             f"{name}.bias = add {words} {name}.odd, splat (i32 32767)",
             f"{name}.biased = add {words} {name}.bits, {name}.bias",

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..._arrays.bits import LARGEST_BFLOAT16
 from ..._arrays.random import MULTIPLIERS, SHIFTS, SPREAD
 from ..._tracing.operations import OPERATIONS, Operation
 from ..._tracing.passes import Number, Pass, Place, Stream
@@ -67,9 +68,18 @@ __device__ inline unsigned mixed(unsigned bits) {{
     return bits ^ bits >> {SHIFTS[2]};
 }}
 
+__device__ inline unsigned counter(long long leaf, long long place, unsigned first) {{
+    return (unsigned)leaf + (unsigned)place + first * {SPREAD}u;
+}}
+
+__device__ inline float dithered(float x, unsigned counter, int dropped) {{
+    const unsigned offset = fabsf(x) < {LARGEST_BFLOAT16!r}f ? counter * {SPREAD}u : 0;
+    return __uint_as_float((__float_as_uint(x) + (offset >> (32 - dropped))) >> dropped << dropped);
+}}
+
 template <class S>
 __device__ inline S uniform(long long leaf, long long place, S first, S second) {{
-    const unsigned a = (unsigned)leaf + (unsigned)place + (unsigned)first * {SPREAD}u;
+    const unsigned a = counter(leaf, place, first);
     const unsigned b = (unsigned)((leaf >> 32) + (place >> 32)) + (unsigned)second * {SPREAD}u;
     return ((S)(int)(mixed(mixed(a) ^ b) >> 1) + (S)0.5) * (S){2.0**-31!r};
 }}
