@@ -67,11 +67,14 @@ def signal_at(moment, handler):
         signal.signal(signal.SIGINT, earlier)
 
 
-def moments_of(run):
+def moments_of(way, earlier):
     """Some lines from all over a step, and each of the last, where it commits."""
-    with signal_at(None, signal.default_int_handler) as lines:
-        run.step()
-    count = next(lines)
+    counts = []
+    for run in (Run(way, earlier), Run(way, earlier)):  # one may have a cache to fill again
+        with signal_at(None, signal.default_int_handler) as lines:
+            run.step()
+        counts.append(next(lines))
+    count = min(counts)
     return sorted({*range(0, count, count // 25), *range(count - 60, count)})
 
 
@@ -79,7 +82,7 @@ def moments_of(run):
 def test_ctrl_c(in_place_way, earlier):
     expected = [Run(in_place_way, steps).contents() for steps in range(earlier + 3)]
     outcomes, _ = set(), Run(in_place_way, 3)  # which compiles what the first runs recorded
-    for moment in moments_of(Run(in_place_way, earlier)):
+    for moment in moments_of(in_place_way, earlier):
         run = Run(in_place_way, earlier)
         with pytest.raises(KeyboardInterrupt), signal_at(moment, signal.default_int_handler):
             run.step()
@@ -92,7 +95,7 @@ def test_ctrl_c(in_place_way, earlier):
 
 def test_a_signal_handler_that_saves(in_place_way):
     expected, outcomes = [Run(in_place_way, steps).contents() for steps in range(4)], set()
-    for moment in moments_of(Run(in_place_way, 2)):
+    for moment in moments_of(in_place_way, 2):
         run, file = Run(in_place_way, 2), io.BytesIO()
         with signal_at(moment, lambda *_, run=run, file=file: ao.save(file, run.opt, run.x)):
             run.step()
