@@ -65,7 +65,7 @@ def compare_losses() -> None:
             wide = final_losses(problem, make(lr=lr))
             narrow = np.median(final_losses(problem, make(lr=lr, state_dtype="bfloat16")))
             below += int(narrow < min(wide))
-            above += [f"{name} (× {narrow / max(wide):.3g})"] if narrow > max(wide) else []
+            above += [f"{name} (× {narrow / max(wide):.3f})"] if narrow > max(wide) else []
         print_row(rule, below, len(problems) - below - len(above), len(above), ", ".join(above))
 
 

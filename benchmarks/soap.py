@@ -30,7 +30,7 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     print_header("network", "Adam steps", "SOAP steps", "ratio", "Adam ms", "SOAP ms", "ratio")
     for name, make in (HELD_OUT | DEVELOPMENT).items():
-        if make.__module__ != networks.__name__:
+        if getattr(make, "func", make).__module__ != networks.__name__:
             continue
         problem = make()
         results = [tuned_runs(problem, rule, problem.adam_lr) for rule in RULES.values()]
