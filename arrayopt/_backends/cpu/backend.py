@@ -7,13 +7,14 @@ import numpy as np
 from ..._arrays.leaves import Leaf
 from ..._arrays.overlap import Overlaps
 from ..._arrays.types import Array, Indices, Write, cached
-from ..._tracing.operations import OPERATIONS
+from ..._tracing.operations import Operation
 from ..._tracing.passes import Pass
 from ..backend import Backend, Launch, Members, Table
 from ..packed import LENGTH, SLOT, PackedRunner, PackedStore
 from ..reader import Expected, Read
 from ..stager import Staged, Stager
 from . import source, threads
+from .elementary import FUNCTIONS
 from .headers import native_reader
 from .jit import NativeCode, NativeFunction
 from .launch import Job, launcher
@@ -22,8 +23,8 @@ from .vectors import VECTOR_BYTES
 lazy from .copying import NativeStager
 lazy from .mirror import Mirror
 
-ROOT_COST = 3
-"""An element of a pass with a general power takes as long as this many of another."""
+ELEMENTARY_COST = 3
+"""An element of a pass with an elementary function takes as long as this many of another."""
 SMALLEST_ALIGNED_SLAB = 2048
 """Aligning a smaller one takes longer than it saves."""
 FEWEST_BYTES_TO_MIRROR, BYTES_TO_MIRROR_AN_ARRAY = 1 << 20, 1 << 15
@@ -37,7 +38,8 @@ def _compile(text: str) -> NativeCode:
 @cached
 def _kernel(step: Pass) -> tuple[NativeFunction, int]:
     """With the cost of an element."""
-    cost = ROOT_COST if any(op is OPERATIONS["root"] for op, _ in step.instructions) else 1
+    names = {op.array_api for op, _ in step.instructions if isinstance(op, Operation)}
+    cost = ELEMENTARY_COST if names & FUNCTIONS.keys() else 1
     return _compile(source.module({"kernel": step})).function("kernel"), cost
 
 

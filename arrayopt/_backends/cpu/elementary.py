@@ -15,7 +15,7 @@ LN2_UPPER, LN2_LOWER = 0.693359375, -2.1219444005469058e-4
 
 
 def elementary_lines(function: str, vectors: Vectors, name: str, *operands: str) -> list[str]:
-    text = {"pow": _root, "exp": _exp, "log": _log, "tanh": _tanh}[function](vectors)
+    text = FUNCTIONS[function](vectors)
     given = dict(zip(("%result", "%x", "%p"), (name, *operands), strict=False))
     text = re.sub(r"%[\w.]+", lambda found: given.get(found[0], f"{name}.{found[0][1:]}"), text)
     return [line.strip() for line in text.splitlines() if line]
@@ -108,6 +108,9 @@ def _tanh(vectors: Vectors) -> str:
   %more = fadd {F} %d, {number(2)}
   %ratio = fdiv {F} %d, %more
   %result = call {F} @llvm.copysign.{f}({F} %ratio, {F} %x)"""
+
+
+FUNCTIONS = {"pow": _root, "exp": _exp, "log": _log, "tanh": _tanh}
 
 
 def _split(vectors: Vectors) -> str:
