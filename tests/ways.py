@@ -132,7 +132,7 @@ WAYS = [
     pytest.param(Way("cupy", backend="array-api"), marks=pytest.mark.gpu),
     Way("numpy", "update"),
     Way("array_api_strict"),
-    Way("array_api_strict", "update"),
+    pytest.param(Way("array_api_strict", "update"), marks=pytest.mark.thorough),
     pytest.param(Way("torch"), marks=pytest.mark.frameworks),
     pytest.param(Way("jax.numpy", "update"), marks=pytest.mark.frameworks),
 ]

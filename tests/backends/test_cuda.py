@@ -50,6 +50,7 @@ def nvrtc():
     return ptx
 
 
+@pytest.mark.thorough
 @all_policies
 @both_floats
 def test_every_policy_compiles_for_sm_90(nvrtc, make, dtype):

@@ -64,6 +64,7 @@ def test_the_same_numbers_as_scikit_learn_under_the_same_sgd(target, activation)
     assert_close(getattr(ours, method)(X), getattr(theirs, method)(X))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("load", [load_digits, load_breast_cancer])
 def test_accuracy_is_within_a_point_of_scikit_learns(load):
     def mean_accuracy(kind):

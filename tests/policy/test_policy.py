@@ -114,7 +114,7 @@ OTHER_VALUES = {
 # See test_all_options_together.
 CROSSED_WITH_EVERY_RULE = {
     "maximize", "accumulate", "clip_value", "clip_norm", "l1", "x_scale", "lr_scale", "bounds",
-    "project", "state_dtype",
+    "project",
 }  # fmt: skip
 NEEDED_TO_MATTER = {
     "AdaSqrt": {"eps": 0.1},  # without which it has the units of x
@@ -143,6 +143,8 @@ def test_every_field_changes_the_outcome(make):
     base.set_params(**NEEDED_TO_MATTER.get(name_of(make), {}))
     unchanged = outcome(base)
     for name, value in base.get_params().items():
+        if name == "state_dtype":  # which needs float32; see test_narrow_state.py
+            continue
         if name in CROSSED_WITH_EVERY_RULE and name_of(make) not in REPRESENTATIVES:
             continue
         other = not value if isinstance(value, bool) else 3 if isinstance(value, int) else 0.05

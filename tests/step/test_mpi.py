@@ -26,6 +26,7 @@ def mpiexec(ranks, *arguments):
     return result.stdout
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("folder", ["step", "driver"])
 def test_ranks_equal_one_process(ranks, folder, tmp_path):

@@ -70,6 +70,7 @@ def test_all_options_together(way, make, decoupled):
     assert run.holder.t == 6
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("make", "project"),
     [pytest.param(make, None, id=name_of(make)) for make in POLICIES]
