@@ -68,6 +68,7 @@ def explain(
 
 def _second_step(settings: Settings, number: int, dtype: str) -> tuple[Program, list[Pass]]:
     group = settings.groups[number]
+    group.check_state_dtype("the parameter", dtype)
     names = X, G, *map(str, group.arrays)
     columns = tuple(Stream(Place.CALLER, name, part_dtype(dtype)) for name in names)
     program = new_program(

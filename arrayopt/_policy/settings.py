@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from .._arrays.dtypes import state_dtype
 from .._arrays.fields import ELEMENTWISE, Extent, StateField
 from .._arrays.types import Array, cached
 from .fields import IMMUTABLE, fields_of, same_value
@@ -44,14 +45,14 @@ def wrapper_field(name: str, inner: Collection[str]) -> str:
     return wrapper_field(f"outer_{name}", inner) if name in inner else name
 
 
-def stored_fields(kind: type[Policy], state_dtype: str | None) -> dict[str, StateField]:
+def stored_fields(kind: type[Policy], narrow: str | None) -> dict[str, StateField]:
     """A rule's fields. Those that hold a point, or an offset to one, are never narrow."""
 
     def is_average(name: str, field: StateField) -> bool:
         return field == ELEMENTWISE and name != kind.offset_to_iterate
 
     return {
-        name: field._replace(is_narrow=True) if state_dtype and is_average(name, field) else field
+        name: field._replace(is_narrow=True) if narrow and is_average(name, field) else field
         for name, field in signature_of(kind.rule).fields.items()
     }
 
@@ -129,6 +130,13 @@ class Group:
             self.reach.needs_whole_arrays,
             frozen=inherits and bool(entry.get("frozen")),
         )
+
+    def check_state_dtype(self, name: str, dtype: str) -> None:
+        if self.state_dtype and state_dtype(dtype) != "float32" and not self.static.frozen:
+            raise ValueError(
+                f"{name} has dtype {dtype}, but state_dtype is for float32 and 16-bit parameters; "
+                "convert it, or use groups to give it state_dtype=None"
+            )
 
     def _sort_settings(
         self, policy: Policy, wrapper: Policy | None

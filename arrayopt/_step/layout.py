@@ -1,6 +1,6 @@
 """Laying a run's state out for the leaves of a call."""
 
-from .._arrays.dtypes import PARTS, state_dtype
+from .._arrays.dtypes import PARTS
 from .._arrays.errors import leaf_name
 from .._arrays.leaves import Leaf
 from .._backends.backend import Backend
@@ -28,7 +28,7 @@ def lay_out(settings: Settings, call: CheckedCall, state: State) -> tuple[State,
         group, leaves = settings.groups[call.groups[own[0]]], tuple([call.leaves[i] for i in own])
         _refuse_real_options(leaves[0], group)
         _refuse_bounds_beside_projection(leaves[0], group)
-        _refuse_narrow_state(leaves[0], group)
+        group.check_state_dtype(leaf_name(leaves[0].path), leaves[0].dtype)
         new.stores.append(_store(call.backend, state, leaves, group, earlier.get(leaves)))
         for slot, (i, leaf) in enumerate(zip(own, leaves, strict=True)):
             new.records[leaf.path] = Record(
@@ -44,14 +44,6 @@ def _refuse_bounds_beside_projection(leaf: Leaf, group: Group) -> None:
             f"{leaf_name(leaf.path)} has both bounds and {group.project!r}, and one after the "
             "other does not give the nearest point of both sets; drop the bounds, or write one "
             "function for project"
-        )
-
-
-def _refuse_narrow_state(leaf: Leaf, group: Group) -> None:
-    if group.state_dtype and state_dtype(leaf.dtype) != "float32" and not group.static.frozen:
-        raise ValueError(
-            f"{leaf_name(leaf.path)} has dtype {leaf.dtype}, but state_dtype is for float32 and "
-            "16-bit parameters; convert it, or use groups to give it state_dtype=None"
         )
 
 

@@ -165,3 +165,5 @@ def test_other_dtypes_are_refused_by_name(dtype):
     x = {"w": np.zeros(2, dtype)}
     with pytest.raises(ValueError, match=rf"params\['w'\] has dtype {dtype}, but state_dtype"):
         ao.Optimizer(ao.Adam(**NARROW)).step(x, x)
+    with pytest.raises(ValueError, match="state_dtype is for float32"):
+        ao.explain(ao.Adam(**NARROW), dtype)
