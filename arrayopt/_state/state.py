@@ -111,6 +111,13 @@ class State:
         record = self.records[path]
         return self.stores[record.store].arrays(record.slot)
 
+    def _array(self, path: str, name: str) -> Array:
+        """One field alone, as reading a narrow one copies it."""
+        if path in self.pending:
+            return self.pending[path][name]
+        record = self.records[path]
+        return self.stores[record.store].read(name, record.slot)
+
     def cohort(self, path: str) -> Cohort:
         """With the leaf's present counts."""
         position = self.records.get(path, Record()).position
@@ -161,7 +168,7 @@ class State:
         for i, (leaf, x) in enumerate(zip(model.leaves, model.arrays, strict=True)):
             _, averaged, rested, *_ = self.cohort(leaf.path)
             if averaged:
-                average = library.adopt(self.arrays(leaf.path)["average"], leaf.device)
+                average = library.adopt(self._array(leaf.path, "average"), leaf.device)
                 if rested and (decay := self._decay(leaf.path)):
                     with library.on(leaf.device):
                         lead = library.astype(x, state_dtype(leaf.dtype)) - average
