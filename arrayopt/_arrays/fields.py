@@ -4,7 +4,7 @@ from enum import Enum
 from typing import Any, NamedTuple, get_type_hints
 
 from .dtypes import precision, state_dtype
-from .types import unaliased
+from .types import Array, unaliased
 
 
 class Extent(Enum):
@@ -27,6 +27,16 @@ class StateField(NamedTuple):
 
 
 ELEMENTWISE = StateField()
+
+
+class Outer(NamedTuple):
+    """As a result of an array function, it stands for the product of its two arrays.
+
+    Over the last two axes of a leaf, they have a number for each row and one for each column.
+    """
+
+    rows: Array
+    columns: Array
 
 
 def field_of(annotation: object) -> StateField:

@@ -12,8 +12,9 @@ from .._arrays.leaves import Leaf
 from .._arrays.libraries import NUMPY, Library
 from .._arrays.overlap import Overlaps
 from .._arrays.types import Array, Device, Indices, Write
-from .._tracing.passes import Pass
+from .._tracing.passes import Pass, Place
 from .reader import Expected, Read, Reader
+from .scratch import Factors, Scratch
 from .stager import Staged, Stager
 from .store import Fields, Store
 
@@ -54,6 +55,7 @@ class Table:
         self.arrays: list[Array] = []
         self.selections: dict[int, Indices] = {}
         """For a leaf with a row-sparse gradient, the rows that the gradient holds."""
+        self.selected_chunks: dict[object, Indices] = {}
         self.shared: dict[Device, Any] = {}
         """What the runners on each device have in common."""
 
@@ -64,6 +66,9 @@ class Runner(ABC):
     A step whose state is not `in_place` sets `store` first.
     """
 
+    shortest_row: float = 128
+    """Of a matrix that a pass takes a row at a time, to read the factors of an `Outer`."""
+
     def __init__(self, table: Table, store: Store, leaves: Sequence[int], in_place: bool) -> None:
         self.table, self.store, self.leaves, self.in_place = table, store, leaves, in_place
         self.library, self.like = store.library, store.leaves[0]
@@ -73,8 +78,17 @@ class Runner(ABC):
     def bind(self, step: Pass) -> Launch: ...
 
     @cached_property
-    def scratch(self) -> Store:
-        return type(self.store)(self.library, self.store.vectors, self.store.leaves, {})
+    def scratch(self) -> Scratch:
+        return Scratch(self.store, self.store.leaves)
+
+    @cached_property
+    def factors(self) -> Factors:
+        return Factors(self.store, self.shortest_row)
+
+    def scratch_for(self, place: Place) -> Store:
+        if place is Place.SCRATCH:
+            return self.scratch.store
+        return (self.factors.rows if place is Place.ROW_FACTORS else self.factors.columns).store
 
 
 class Launchers(dict[Pass, Launch]):

@@ -5,23 +5,22 @@ import operator
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arrays.dtypes import PARTS, from_pairs, to_pairs
 from .._arrays.errors import leaf_name
+from .._arrays.fields import Outer
 from .._arrays.types import Array, Write
 from .backend import Launchers, Members
-from .stacks import Stacks
 
 
 class ByLeaf(dict[int, Array | float]):
     """A value for each member of a block, by slot."""
 
 
-class Spilled(ByLeaf):
+class Spilled(NamedTuple):
     """Each member's elements, in the scratch memory of this name."""
 
     name: str
@@ -86,16 +85,11 @@ class Block:
     # Functions on real arrays.
 
     def summaries(self, field: str) -> ByLeaf:
-        return ByLeaf((slot, self.runner.store.read(field, slot)) for slot in self.members.rows)
+        arrays = self.runner.store.readable(field)
+        return ByLeaf({slot: arrays[slot] for slot in self.members.rows})
 
-    def spilled(self, name: str) -> ByLeaf:
-        scratch, library = self.runner.scratch, self.runner.library
-        arrays = Spilled((slot, scratch.read(name, slot)) for slot in self.members.rows)
-        arrays.name = name
-        if self.runner.like.dtype not in PARTS:
-            return arrays
-        with library.on(scratch.device):
-            return ByLeaf((slot, to_pairs(library.xp, each)) for slot, each in arrays.items())
+    def spilled(self, name: str) -> Spilled:
+        return Spilled(name)
 
     def call(
         self, function: Callable[..., Array], places: tuple[str | None, ...], *arguments: object
@@ -104,13 +98,14 @@ class Block:
 
         It is copied at once, as the function may use its memory again for the next leaf.
         """
-        summaries, store = list[ByLeaf](Fresh() for _ in places), self.runner.store
-        with store.library.on(store.device):
+        summaries, runner = list[ByLeaf](Fresh() for _ in places), self.runner
+        with runner.library.on(runner.store.device):
             for slots in self._alike(function, arguments):
                 try:
-                    result = self._result(function, slots, arguments)
+                    given = [self._argument(each, slots) for each in arguments]
+                    result = function(*given, stacked=True) if slots[1:] else function(*given)
                 except (TypeError, ValueError) as error:
-                    error.args = (f"{leaf_name(store.leaves[slots[0]].path)}: {error}",)
+                    error.args = (f"{leaf_name(runner.store.leaves[slots[0]].path)}: {error}",)
                     raise
                 values = result if isinstance(result, tuple) else (result,)
                 if len(values) != len(places):
@@ -119,10 +114,9 @@ class Block:
                         "annotation, as in -> tuple[Array, Summary]"
                     )
                 for place, summary, value in zip(places, summaries, values, strict=True):
-                    if place and len(slots) > 1:
-                        self._stacks.write(place, slots, value)
-                    elif place:
-                        self._fill(place, slots[0], value)
+                    if place:
+                        memory = runner.factors if type(value) is Outer else runner.scratch
+                        memory.write(place, slots, value)
                     elif len(slots) > 1:
                         stack = copy.deepcopy(value)
                         summary |= {slot: stack[i, ...] for i, slot in enumerate(slots)}
@@ -130,52 +124,44 @@ class Block:
                         summary[slots[0]] = copy.deepcopy(value)
         return summaries
 
-    @cached_property
-    def _stacks(self) -> Stacks:
-        return Stacks(self.runner.scratch)
-
     def _alike(self, function: object, arguments: Sequence[object]) -> Iterable[list[int]]:
         """The slots for each call: all with the same shapes and numbers, if the function allows."""
-        if not getattr(function, "takes_stacks", False):
-            return [[slot] for slot in self.members.rows]
-        own = [each for each in arguments if isinstance(each, ByLeaf)]
+        slots = self.members.rows
+        if len(slots) == 1 or not getattr(function, "takes_stacks", False):
+            return [[slot] for slot in slots]
+        traits = [
+            [getattr(value, "shape", value) for value in map(each.__getitem__, slots)]
+            for each in arguments
+            if isinstance(each, ByLeaf)
+        ]
         found: dict[object, list[int]] = {}
-        for slot in self.members.rows:
-            looks = [getattr(each[slot], "shape", each[slot]) for each in own]
-            found.setdefault((self._stacks.kind(slot), *looks), []).append(slot)
+        kinds = map(self.runner.scratch.kinds.__getitem__, slots)
+        for slot, key in zip(slots, zip(kinds, *traits, strict=True), strict=True):
+            found.setdefault(key, []).append(slot)
         return found.values()
 
-    def _result(self, function: Any, slots: list[int], arguments: Sequence[object]) -> Any:
-        if len(slots) == 1:
-            return function(*[a[slots[0]] if isinstance(a, ByLeaf) else a for a in arguments])
-        return function(*[self._stacked(each, slots) for each in arguments], stacked=True)
-
-    def _stacked(self, argument: object, slots: list[int]) -> object:
-        if isinstance(argument, Spilled):
-            return self._stacks.read(argument.name, slots)
+    def _argument(self, argument: object, slots: list[int]) -> object:
+        if type(argument) is Spilled:
+            return self.runner.scratch.read(argument.name, slots)
         if not isinstance(argument, ByLeaf):
             return argument
-        values = [argument[slot] for slot in slots]
-        return self.runner.library.xp.stack(values) if hasattr(values[0], "shape") else values[0]
-
-    def _fill(self, name: str, slot: int, result: Array) -> None:
-        library, leaf = self.runner.library, self.runner.scratch.leaves[slot]
-        if result.shape != (shape := (*leaf.shape, 2) if leaf.parts == 2 else leaf.shape):
-            result = library.xp.broadcast_to(result, shape)
-        if leaf.parts == 2:
-            result = from_pairs(library.xp, result, library.dtype(leaf.dtype))
-        self.runner.scratch.write(name, slot, result)
+        if len(slots) == 1 or not hasattr(argument[slots[0]], "shape"):
+            return argument[slots[0]]
+        return self.runner.library.xp.stack([argument[slot] for slot in slots])
 
     def storing(self, field: str, value: Array | ByLeaf) -> list[Write]:
         """For a field that is not kept for each element."""
         store = self.runner.store
         memory = store.writable(field)
         if isinstance(value, ByLeaf):
-            copies = [
-                (slot, store.own_copy(field, each, type(value) is not Fresh))
+            # A fresh array that is like the one it replaces needs no conversion.
+            kept = (type(memory[0]), memory[0].dtype) if type(value) is Fresh else None
+            return [
+                (operator.setitem, memory, slot, each)
+                if (type(each), getattr(each, "dtype", None)) == kept
+                else (operator.setitem, memory, slot, store.own_copy(field, each))
                 for slot, each in value.items()
             ]
-            return [(operator.setitem, memory, *copy) for copy in copies]
         if self.members.is_everyone:
             return [store.vectors.assigning(memory, ..., value)]
         with store.vectors.on(store.device):

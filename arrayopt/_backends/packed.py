@@ -5,7 +5,7 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,12 +16,9 @@ from .._arrays.leaves import Leaf
 from .._arrays.libraries import Library, to_numpy
 from .._arrays.random import leaf_key
 from .._arrays.types import Array, Indices, Write
-from .._tracing.passes import Pass, Place
+from .._tracing.passes import FACTORS, Pass, Place
 from .backend import Members, Runner
-from .store import Fields, Memory, Store
-
-ALIGNMENT = 16
-"""Each leaf's state starts at a multiple of this many elements."""
+from .store import ALIGNMENT, Fields, Memory, Store
 
 
 class Chunk[T](NamedTuple):
@@ -34,15 +31,22 @@ class Chunk[T](NamedTuple):
     length: T
     offset: T
     """Where `first` is in the slabs."""
-    first_in_rows: T
-    """Where it is in a row-sparse gradient."""
     key: T
     """The leaf's, for random numbers."""
+    row: T
+    """Where its factor is, among those for the rows of an `Outer`."""
+    column: T
+    """Where it starts among the factors for the columns, or in a row-sparse gradient."""
 
     def start(self, place: Place) -> T:
         """Where the chunk starts in a stream."""
-        starts = {Place.VECTOR: self.slot, Place.CALLER: self.first, Place.ROWS: self.first_in_rows}
-        return starts.get(place, self.offset)
+        return {
+            Place.VECTOR: self.slot,
+            Place.ROW_FACTORS: self.row,
+            Place.COLUMN_FACTORS: self.column,
+            Place.CALLER: self.first,
+            Place.ROWS: self.column,
+        }.get(place, self.offset)
 
 
 SLOT, LENGTH = map(Chunk._fields.index, ("slot", "length"))
@@ -54,6 +58,8 @@ class PackedStore(Store, ABC):
 
     Users see only views, and so cannot free or resize the memory that kernels write to.
     """
+
+    is_packed = True
 
     def __init__(
         self, library: Library, vectors: Library, leaves: tuple[Leaf, ...], fields: Fields
@@ -111,27 +117,55 @@ class PackedRunner(Runner):
     def chunks(self) -> Indices:
         """They depend only on the shapes, so neither do sums depend on who computes which."""
         store, parts, numbers = self.store, self.like.parts, list[int]()
-        length = 1 << (parts * sum(store.sizes) // self.chunks_wanted).bit_length()
-        length = min(max(length, self.shortest_chunk), self.longest_chunk)
+        length = self._chunk_length
         for slot, leaf in enumerate(self.leaves):
             size, offset = parts * store.sizes[slot], parts * store.offsets[slot]
             key = leaf_key(store.leaves[slot].path)
             for first in range(0, size, length):
                 count = min(length, size - first)
-                numbers += Chunk(leaf, slot, first, count, offset + first, 0, key)
+                numbers += Chunk(leaf, slot, first, count, offset + first, key, 0, 0)
         return np.array(numbers, np.int64).reshape(-1, len(Chunk._fields))
 
+    @property
+    def _chunk_length(self) -> int:
+        length = 1 << (self.like.parts * sum(self.store.sizes) // self.chunks_wanted).bit_length()
+        return min(max(length, self.shortest_chunk), self.longest_chunk)
+
+    def chunks_of(self, step: Pass) -> Indices:
+        return self._chunks_within_rows if step.reads_factors else self.chunks
+
+    @cached_property
+    def _chunks_within_rows(self) -> Indices:
+        tables, store, parts, length = [], self.store, self.like.parts, self._chunk_length
+        by_row, by_column = (cast(PackedStore, self.scratch_for(place)) for place in FACTORS)
+        for slot, leaf in enumerate(self.leaves):
+            shape, rows = store.leaves[slot].shape, np.arange(by_row.sizes[slot])[:, None]
+            is_matrix = bool(by_row.leaves[slot].shape)
+            height, width = shape[-2:] if is_matrix else (1, parts * store.sizes[slot])
+            first = rows * width + (start := np.arange(0, width, length))
+            chunks = Chunk(
+                leaf, slot, first, np.minimum(length, width - start),
+                parts * store.offsets[slot] + first, leaf_key(store.leaves[slot].path),
+                parts * by_row.offsets[slot] + rows,
+                parts * by_column.offsets[slot] + rows // height * width + start,
+            )  # fmt: skip
+            tables.append(_as_table(chunks, first.shape))
+        return np.concatenate(tables)
+
     def selected(self, members: Members) -> Indices:
-        """A chunk for each row that this step's sparse gradients have."""
+        """A chunk for each row that this step's sparse gradients have. Its passes share them."""
+        if (key := (id(self), members)) not in self.table.selected_chunks:
+            self.table.selected_chunks[key] = self._selected(members)
+        return self.table.selected_chunks[key]
+
+    def _selected(self, members: Members) -> Indices:
         tables, store, parts = [], self.store, self.like.parts
         for slot in members.rows:
             leaf, width = self.leaves[slot], parts * math.prod(store.leaves[slot].shape[1:])
             rows = np.arange(len(first := self.table.selections[leaf] * width))
             offset, key = first + parts * store.offsets[slot], leaf_key(store.leaves[slot].path)
-            chunks = Chunk[Indices | int](leaf, slot, first, width, offset, rows * width, key)
-            tables.append(table := np.empty((len(rows), len(chunks)), np.int64))
-            for i, column in enumerate(chunks):
-                table[:, i] = column
+            chunks = Chunk(leaf, slot, first, width, offset, key, 0, rows * width)
+            tables.append(_as_table(chunks, rows.shape))
         return np.concatenate(tables)
 
     def slabs(self, step: Pass, members: Members | None = None) -> tuple[list[Array], list[Write]]:
@@ -145,6 +179,14 @@ class PackedRunner(Runner):
                 writes.append((operator.setitem, store.memory, name, slabs[-1]))
             else:
                 slabs.append(store.writable(name))
-        for name in scratch:
-            slabs.append(self.scratch.readable(name))
+        for place, name in scratch:
+            slabs.append(self.scratch_for(place).readable(name))
         return slabs, writes
+
+
+def _as_table(chunks: Chunk[Any], shape: tuple[int, ...]) -> Indices:
+    """From fields that broadcast to a shape with an entry for each chunk."""
+    table = np.empty((*shape, len(chunks)), np.int64)
+    for i, field in enumerate(chunks):
+        table[..., i] = field
+    return table.reshape(-1, len(chunks))

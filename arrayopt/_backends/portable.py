@@ -73,7 +73,7 @@ class PortableRunner(Runner):
             elif isinstance(op, Stream):
                 # What is stored as it was loaded must not stay tied to its source.
                 values[i] = library.astype(self._load(step, op, slot), self.dtype, i in outputs)
-            elif isinstance(op, Operation) and op.array_api in ("uniform", "dither"):
+            elif isinstance(op, Operation) and op.is_random:
                 values[i] = self._random(step, op, slot, *(values[j] for j in operands))
             elif isinstance(op, Operation) and op.rounds_to:
                 rounded = library.astype(values[operands[0]], op.rounds_to)
@@ -105,7 +105,7 @@ class PortableRunner(Runner):
     def _place(self, stream: Stream, slot: int) -> tuple[list[Array], int]:
         if stream.place >= Place.CALLER:
             return self.table.arrays, self.table.columns[stream.name] + self.leaves[slot]
-        store = self.store if stream.place is Place.STATE else self.scratch
+        store = self.store if stream.place is Place.STATE else self.scratch_for(stream.place)
         return (store.writable if stream.is_written else store.readable)(stream.name), slot
 
     def _load(self, step: Pass, stream: Stream, slot: int) -> Array:

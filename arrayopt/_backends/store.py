@@ -11,6 +11,9 @@ from .._arrays.leaves import Leaf
 from .._arrays.libraries import Library, to_numpy
 from .._arrays.types import Array
 
+ALIGNMENT = 16
+"""In a packed store, each leaf starts at a multiple of this many elements."""
+
 type Fields = Mapping[str, StateField]
 type Memory = Array
 """Of one field: a list of arrays, a vector with a number for each leaf, or a packed slab."""
@@ -21,6 +24,8 @@ class Store:
 
     A field is zero until first used. Vectors are arrays of the library `vectors`.
     """
+
+    is_packed = False
 
     def __init__(
         self, library: Library, vectors: Library, leaves: tuple[Leaf, ...], fields: Fields
@@ -83,7 +88,7 @@ class Store:
     def _fill(self, name: str, slot: int, array: Array) -> None:
         self.read(name, slot)[...] = self.vectors.adopt(array, self.device)
 
-    def own_copy(self, name: str, array: Array, copy: bool = True) -> Array:
+    def own_copy(self, name: str, array: Array) -> Array:
         dtype = self.field(name).dtype(self.leaves[0].dtype)
-        array = self.library.astype(self.library.adopt(array, self.device), dtype, copy=copy)
+        array = self.library.astype(self.library.adopt(array, self.device), dtype, copy=True)
         return np.asarray(array) if isinstance(array, np.generic) else array

@@ -9,7 +9,7 @@ from typing import Annotated, cast
 from array_api_compat import array_namespace, device
 
 from .._arrays.dtypes import widest_float
-from .._arrays.fields import Extent, StateField, field_of
+from .._arrays.fields import Extent, Outer, StateField
 from .._arrays.types import Array, cached
 from .._tracing.graph import Function
 from .._tracing.standins import Element
@@ -66,11 +66,17 @@ def _marked[**P, R](
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if not (trace := ACTIVE.get()):
-            return function(*args, **kwargs)
+            return cast(R, _multiplied(function(*args, **kwargs)))
         by_position = _by_position(function, tuple(kwargs)) if kwargs else function
         return cast(R, record(trace, by_position, (*args, *kwargs.values())))
 
     return call
+
+
+def _multiplied(result: object) -> object:
+    if type(result) is tuple:
+        return tuple(map(_multiplied, result))
+    return result.rows * result.columns if isinstance(result, Outer) else result
 
 
 @cached
@@ -101,8 +107,8 @@ def array_function[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     def record(trace: Trace, called: Function, args: tuple[object, ...]) -> object:
         returns = typing.get_type_hints(function, include_extras=True).get("return")
         is_tuple = typing.get_origin(returns) is tuple
-        fields = list(map(field_of, typing.get_args(returns) if is_tuple else [returns]))
-        results = trace.call_on_arrays(called, fields, args)
+        annotations = typing.get_args(returns) if is_tuple else [returns]
+        results = trace.call_on_arrays(called, annotations, args)
         return tuple(results) if is_tuple else results[0]
 
     return _marked(function, record)

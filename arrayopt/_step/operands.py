@@ -113,6 +113,7 @@ class Operands:
             self.table.addresses[place] = self.backend.address(array)
 
     def _select(self, arrays: list[Array], selected: dict[int, tuple[Indices, Array]]) -> None:
+        self.table.selected_chunks.clear()
         for i, (rows, values) in selected.items():
             self.table.selections[i], dtype = rows, dtype_name(values)
             if not self.backend.can_run_on(values, dtype, "C"):

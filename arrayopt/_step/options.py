@@ -20,7 +20,6 @@ from .._arrays.dtypes import (
     rounded_towards,
     to_pairs,
 )
-from .._arrays.fields import ELEMENTWISE
 from .._arrays.leaves import projected_leaf
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.random import draw_key
@@ -229,9 +228,7 @@ class Options(Constraints):
     def projected(self, x: Traced) -> Traced:
         if self.policy.project is None:
             return x
-        [new] = self.trace.call_on_arrays(
-            _project, [ELEMENTWISE], [self.policy.project, x, self.dtype]
-        )
+        [new] = self.trace.call_on_arrays(_project, [Array], [self.policy.project, x, self.dtype])
         return self.xp.where(new == self.rounded(x), x, new) if self.is_narrow else new
 
     def confined(self, x: Traced, offset: Traced, hold: Callable[[Traced], Traced]) -> Traced:

@@ -17,6 +17,8 @@ class Operation(NamedTuple):
     cuda: str
     """A C expression. {f} is the suffix of a maths function."""
     rounds_to: str | None = None
+    is_random: bool = False
+    """If so, it also depends on the leaf and on the element's place. See _arrays/random.py."""
 
     def __str__(self) -> str:
         return f"{self.array_api}({self.rounds_to})" if self.rounds_to else self.array_api
@@ -51,7 +53,7 @@ def _rounding(dtype: str) -> Operation:
 def _dithering(dtype: str) -> Operation:
     """To one of the two nearest, at random. The second operand is half of a draw's key."""
     cuda = f"dithered({{0}}, counter(key, first + i + j, {{1}}), {DROPPED_BITS[dtype]})"
-    return Operation("dither", "ff", "f", None, cuda, dtype)
+    return Operation("dither", "ff", "f", None, cuda, dtype, is_random=True)
 
 
 OPERATIONS = {
@@ -64,14 +66,16 @@ OPERATIONS = {
     "sqrt": _unary("sqrt", "sqrt"),
     "maximum": _extremum("maximum", "ogt", ">"),
     "minimum": _extremum("minimum", "olt", "<"),
-    "zeros_like": Operation("zeros_like", "f", "f", "{r} = freeze {F} zeroinitializer", "0"),
+    "zeros_like": Operation("zeros_like", "f", "f", None, "0"),
     # The exponent is in (0, 1).
     "root": Operation("pow", "ff", "f", None, "pow{f}({0}, {1})"),
     "exp": Operation("exp", "f", "f", None, "exp{f}({0})"),
     "log": Operation("log", "f", "f", None, "log{f}({0})"),
     "tanh": Operation("tanh", "f", "f", None, "tanh{f}({0})"),
-    # The last two operands are the halves of a draw's key. See _arrays/random.py.
-    "uniform": Operation("uniform", "fff", "f", None, "uniform(key, first + i + j, {1}, {2})"),
+    # The last two operands are the halves of a draw's key.
+    "uniform": Operation(
+        "uniform", "fff", "f", None, "uniform(key, first + i + j, {1}, {2})", is_random=True
+    ),
     "round_to_float16": _rounding("float16"),
     "round_to_bfloat16": _rounding("bfloat16"),
     "dither_to_float16": _dithering("float16"),

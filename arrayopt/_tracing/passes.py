@@ -15,10 +15,21 @@ class Place(IntEnum):
     """One number for each leaf, given at the launch."""
     STATE = 1
     SCRATCH = 2
-    CALLER = 3
+    ROW_FACTORS = 3
+    COLUMN_FACTORS = 4
+    """Scratch memory for the two arrays of an `Outer`."""
+    CALLER = 5
     """One of the caller's arrays for each leaf."""
-    ROWS = 4
+    ROWS = 6
     """The same, but holding only the rows that a sparse gradient selects."""
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all the elements of a chunk read one number."""
+        return self in (Place.VECTOR, Place.ROW_FACTORS)
+
+
+FACTORS = Place.ROW_FACTORS, Place.COLUMN_FACTORS
 
 
 class Stream(NamedTuple):
@@ -58,7 +69,7 @@ class StreamNames(NamedTuple):
 
     read: list[str]
     written: list[str]
-    scratch: list[str]
+    scratch: list[tuple[Place, str]]
     columns: list[str]
 
 
@@ -91,13 +102,17 @@ class Pass:
         return StreamNames(
             [stream.name for stream in at(Place.STATE) if not stream.is_written],
             [stream.name for stream in at(Place.STATE) if stream.is_written],
-            [stream.name for stream in at(Place.SCRATCH)],
+            [stream[:2] for stream in at(Place.SCRATCH, *FACTORS)],
             [stream.name for stream in at(Place.CALLER, Place.ROWS)],
         )
 
     @cached_property
     def number_count(self) -> int:
         return sum(isinstance(op, Number) for op, _ in self.instructions)
+
+    @property
+    def reads_factors(self) -> bool:
+        return any(stream.place in FACTORS for stream in self.streams)
 
     @cached_property
     def is_final(self) -> bool:

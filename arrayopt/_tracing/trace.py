@@ -1,5 +1,7 @@
 """Records one path through a function of arrays, by running it on stand-ins."""
 
+import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -8,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.fields import ELEMENTWISE, Extent, StateField
+from .._arrays.fields import ELEMENTWISE, Extent, Outer, StateField, field_of
 from .._arrays.types import Traced
 from . import graph as ops
 from .graph import Condition, Function, Graph, Level, Node, Origin, Scope
 from .operations import OPERATIONS
-from .passes import Place, Stream
+from .passes import FACTORS, Place, Stream
 from .standins import Element, Scalar, StandIn, Summary, cannot_fuse
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -220,24 +222,32 @@ class Trace:
         return self.node_of(zeros + value)
 
     def call_on_arrays(
-        self, function: Function, results: Sequence[StateField], arguments: Sequence[object]
+        self, function: Function, results: Sequence[object], arguments: Sequence[object]
     ) -> list[Traced]:
-        """Run a function on each leaf's real arrays, which pass through scratch memory."""
+        """Run a function on each leaf's real arrays, which pass through scratch memory.
+
+        `results` has the annotation of each value that it returns.
+        """
         add, nodes = self.graph.add, list(map(self.node_of, arguments))
         for i, node in enumerate(nodes):
             if node.level is Level.ELEMENT:
                 stream = self._scratch()._replace(is_written=True)
                 nodes[i] = add(ops.Spill(stream), Level.ARRAYS, self._spread(arguments[i]))
-        streams = [self._scratch() if r.extent is Extent.ELEMENTS else None for r in results]
+        extents = [field_of(annotation).extent for annotation in results]
+        streams = [self._scratch() if extent is Extent.ELEMENTS else None for extent in extents]
         op = ops.Call(function, len(self._effects), tuple(s.name if s else None for s in streams))
         self._effects.append(call := add(op, Level.ARRAYS, *nodes, after=self._last_effect))
         call.origin = _origin()
-        return [
-            Element(self, add(stream, Level.ELEMENT, after=call))
-            if stream
-            else Summary(self, add(ops.Pure(operator.getitem), Level.ARRAYS, call, self.node_of(i)))
-            for i, stream in enumerate(streams)
-        ]
+
+        def result(i: int, stream: Stream | None) -> Traced:
+            if not stream:
+                item = ops.Pure(operator.getitem)
+                return Summary(self, add(item, Level.ARRAYS, call, self.node_of(i)))
+            places = FACTORS if results[i] is Outer else [Place.SCRATCH]
+            loads = (add(stream._replace(place=each), Level.ELEMENT, after=call) for each in places)
+            return functools.reduce(operator.mul, (Element(self, load) for load in loads))
+
+        return list(itertools.starmap(result, enumerate(streams)))
 
     def _scratch(self) -> Stream:
         self._scratch_count += 1

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from array_api_compat import array_namespace, device
 
+from .._arrays.fields import Outer
 from .._arrays.types import Array, Schedule
 from .._policy.direct import update_rule
 from .._policy.math import Summary, array_function, ema, norm, rms, takes_stacks
@@ -24,6 +25,9 @@ _ANY, _POSITIVE = Interval(-math.inf, math.inf, "()"), Interval(0, math.inf, "()
 Epsilons = Annotated[tuple[float | None, float], Tuple((_POSITIVE, _POSITIVE), optional=(0,))]
 Coefficients = Annotated[tuple[float, float, float], Tuple((_ANY,) * 3)]
 
+SHORTEST_ROW_TO_SUM = 128
+"""Sums along shorter rows are slow. Products are not, but wake BLAS threads that hold ours up."""
+
 
 class AdafactorState(NamedTuple):
     rows: Summary
@@ -32,28 +36,41 @@ class AdafactorState(NamedTuple):
 
 @array_function
 @takes_stacks
-def factored_squares(
+def factored_scale(
     squares: Array,
     rows: Summary,
     columns: Summary,
     beta: float,
     least: float,
+    tiny: float,
     stacked: bool = False,
-) -> tuple[Array, Array, Summary, Summary]:
-    """Return two factors of the mean of g², and the next state."""
+) -> tuple[Outer, Summary, Summary]:
+    """Return 1/√V, where V estimates the mean of g², and the next state.
+
+    The roots are taken of the factors, so that no pass over the elements needs one.
+    """
     xp = array_namespace(squares)
     if stacked:  # a fresh state is one number for each leaf
         rows = xp.reshape(rows, rows.shape + (1,) * (squares.ndim - rows.ndim))
     if squares.ndim - stacked < 2:
         rows = ema(rows, squares, beta)
-        return rows, xp.ones((), dtype=rows.dtype, device=device(rows)), rows, columns
+        return Outer(1 / xp.sqrt(rows + tiny), 1.0), rows, columns
     if stacked:
         columns = xp.reshape(columns, columns.shape + (1,) * (squares.ndim - columns.ndim))
-    height, width = squares.shape[-2] or 1, squares.shape[-1] or 1
-    rows = ema(rows, xp.sum(squares, axis=-1, keepdims=True) / width, beta)
-    columns = ema(columns, xp.sum(squares, axis=-2, keepdims=True) / height, beta)
-    mean = xp.sum(rows, axis=-2, keepdims=True) / height
-    return rows / xp.where(mean < least, least, mean), columns, rows, columns
+    height, width = squares.shape[-2:]
+    across, down = (
+        xp.full((1, length), 1 / (length or 1), dtype=squares.dtype, device=device(squares))
+        for length in (width, height)
+    )
+    if width < SHORTEST_ROW_TO_SUM:
+        of_rows, of_columns = squares @ across.mT, down @ squares
+    else:
+        of_rows = xp.vecdot(squares, across)[..., None]
+        of_columns = xp.sum(squares, axis=-2, keepdims=True) / (height or 1)
+    rows, columns = ema(rows, of_rows, beta), ema(columns, of_columns, beta)
+    mean = down @ rows
+    by_row = rows / xp.where(mean < least, least, mean)
+    return Outer(1 / xp.sqrt(by_row + tiny), 1 / xp.sqrt(columns + tiny)), rows, columns
 
 
 @update_rule
@@ -64,12 +81,12 @@ def adafactor(
     """Return the step to add to `x`, and the next state. See `Adafactor`."""
     xp = array_namespace(x)
     limits = xp.finfo(x.dtype)
-    least = float(limits.eps) if eps[0] is None else eps[0]
-    by_row, by_column, rows, columns = factored_squares(
-        g * g, state.rows, state.columns, 1 - t**beta2_decay, least
+    least, tiny = float(limits.eps) if eps[0] is None else eps[0], float(limits.smallest_normal)
+    scale, rows, columns = factored_scale(
+        g * g, state.rows, state.columns, 1 - t**beta2_decay, least, tiny
     )
-    floor = max(least * least, float(limits.smallest_normal))
-    direction = g / xp.sqrt(xp.clip(by_row * by_column, min=floor))
+    largest = max(least * least, tiny) ** -0.5
+    direction = g * xp.clip(scale, max=largest)
     rate = min(lr, t**-0.5) * xp.clip(rms(x), min=eps[1]) / xp.clip(rms(direction) / d, min=1.0)
     return -rate * direction, AdafactorState(rows, columns)
 

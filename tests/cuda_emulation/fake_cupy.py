@@ -79,8 +79,8 @@ class ndarray:
     def device(self):
         return Device(self.data.device_id)
 
-    def take(self, indices):
-        return _on_device(np.take)(self, indices)
+    def take(self, indices, axis=None):
+        return _on_device(np.take)(self, indices, axis=axis)
 
     def __deepcopy__(self, _):
         return self.copy()

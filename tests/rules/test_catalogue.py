@@ -92,6 +92,24 @@ def test_a_wide_matrix_under_muon_is_a_tall_one_transposed(way):
     assert_close(way.trajectory(policy, x.T, [g.T for [g] in grads])[-1], tall.T)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_adafactor_follows_its_equations_however_its_factors_are_held(way, dtype):
+    shapes = [(70, 300), (2, 3, 21, 131), (2, 9001), (6000, 3), (5, 4), (5, 4), (17001,)]
+    x, grads = random_run(0, shapes, 2, dtype)
+    grads[0][0][3], grads[0][0][:, 5] = 0, 0
+    reached = way.trajectory(ao.Adafactor(eps=(1e-7, 1e-3)), x, grads)[-1]
+    for i, (point, rows, columns) in enumerate((each.astype(float), 0, 0) for each in x):
+        for t, g in enumerate((each[i].astype(float) for each in grads), 1):
+            is_matrix, weight = g.ndim > 1, t**-0.8
+            rows += weight * (((g * g).mean(-1, keepdims=True) if is_matrix else g * g) - rows)
+            if is_matrix:
+                columns += weight * ((g * g).mean(-2, keepdims=True) - columns)
+            v = rows * columns / rows.mean(-2, keepdims=True) if is_matrix else rows
+            u = g / np.sqrt(np.maximum(v, 1e-14))
+            point -= 0.01 * np.mean(point**2) ** 0.5 * u / max(1, np.mean(u**2) ** 0.5)
+        assert_close(reached[i], point, 0, 1e-6 if dtype == "float32" else 1e-12)
+
+
 def test_muon_with_many_cubic_steps_gives_the_polar_factor():
     [g], _ = random_run(0, [(3, 5)], 0)
     u, _, vt = np.linalg.svd(g, full_matrices=False)

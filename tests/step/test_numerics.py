@@ -158,7 +158,10 @@ def test_padams_power_is_good_to_a_few_ulp(way, dtype, partial):
     assert_close(step, -g / base**exponent, rtol=4 * info.eps, atol=0)
 
 
-def test_float32_is_summed_in_float64():
-    run = FUSED.start(ao.Adam(), np.zeros(5000, "f4"))
-    run.step(np.array([2.0**15] + [1] * 4999, "f4"))
-    assert run.holder.stats["grad_norm"] ** 2 == pytest.approx(2**30 + 4999, abs=1e-3)
+def test_the_error_of_a_float32_sum_does_not_grow_with_its_length():
+    """In float32 throughout, a lane that holds the first square would lose every other."""
+    g, run = np.ones(2**20, "f4"), FUSED.start(ao.Adam(), np.zeros(2**20, "f4"))
+    g[:: 2**13] = 2.0**13
+    run.step(g)
+    exact = np.sum(g.astype(float) ** 2)
+    assert run.holder.stats["grad_norm"] ** 2 == pytest.approx(exact, rel=3e-7)

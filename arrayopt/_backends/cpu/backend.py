@@ -62,7 +62,7 @@ class LlvmRunner(PackedRunner):
 
     def bind(self, step: Pass) -> Launch:
         if not step.is_sparse:
-            return self._bind(step, self.chunks)
+            return self._bind(step, self.chunks_of(step))
         return lambda members, *rest: self._bind(step, self.selected(members))(members, *rest)
 
     def _bind(self, step: Pass, chunks: Indices) -> Launch:

@@ -14,6 +14,7 @@ from ..packed import Chunk
 from .elementary import elementary_lines
 from .random import dither_lines, uniform_lines
 from .storage import Storage
+from .sums import RUN, Sums
 from .vectors import Vectors
 
 FIRST_STREAM = 2
@@ -27,6 +28,7 @@ def module(passes: Mapping[str, Pass], heading: str = "") -> str:
     parts += [_Kernel(step, vectors).source(name) for name, step in passes.items()]
     declarations = """
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+declare i64 @llvm.smin.i64(i64, i64)
 declare {F} @llvm.copysign.{f}({F}, {F})
 declare {F} @llvm.fabs.{f}({F})
 declare {F} @llvm.fmuladd.{f}({F}, {F}, {F})
@@ -43,32 +45,42 @@ def load(name: str, kind: str, array: str, index: object) -> str:
 
 
 class _Kernel:
-    """A loop over whole vectors, then one masked vector for what is left."""
+    """A loop over runs of whole vectors, then one masked vector for what is left."""
 
     def __init__(self, step: Pass, vectors: Vectors) -> None:
         self.step, self.vectors, self.spellings = step, vectors, vectors.spellings()
-        self.wide = vectors.of("double")
+        self.sums = Sums(vectors, len(step.sums))
         self.storage = {stream: Storage(stream.dtype, vectors) for stream in step.streams}
+        self.uniform: dict[int, str] = {}
+        """The instructions that are the same for a whole chunk, and the names of their values."""
 
     def source(self, name: str) -> str:
-        vectors, sums = self.vectors, range(len(self.step.sums))
-        indices = vectors.of("i32")
+        vectors, sums, indices = self.vectors, self.sums, self.vectors.of("i32")
         lane_numbers = ", ".join(f"i32 {lane}" for lane in range(vectors.lanes))
-
-        def merged(target: str, sources: str) -> list[str]:
-            return [f"%{target}{k} = phi {self.wide} {sources.format(k)}" for k in sums]
-
+        run = RUN * vectors.lanes if self.step.sums else "%length"
         blocks = {
             "entry": [*self._membership(), "br i1 %is_member, label %begin, label %done"],
-            "begin": [*self._prologue(), "br label %test"],
+            "begin": [*self._prologue(), *self._invariants(), "br label %run"],
+            "run": [
+                "%run.i = phi i64 [0, %begin], [%loop.i, %run_over]",
+                *sums.wide("%before", begin=None, run_over="%after"),
+                f"%run.limit = add i64 %run.i, {run}",
+                "%run.end = call i64 @llvm.smin.i64(i64 %run.limit, i64 %length)",
+                "br label %test",
+            ],
             "test": [
-                "%loop.i = phi i64 [0, %begin], [%next, %loop]",
-                *merged("sum", "[zeroinitializer, %begin], [%loop.sum{0}, %loop]"),
+                "%loop.i = phi i64 [%run.i, %run], [%next, %loop]",
+                *sums.narrow("%part", run=None, loop="%loop.part"),
                 f"%next = add i64 %loop.i, {vectors.lanes}",
-                "%fits = icmp sle i64 %next, %length",
-                "br i1 %fits, label %loop, label %rest",
+                "%fits = icmp sle i64 %next, %run.end",
+                "br i1 %fits, label %loop, label %run_over",
             ],
             "loop": [*self._body("loop", masked=False), "br label %test"],
+            "run_over": [
+                *sums.widened("%after", "%before", "%part"),
+                "%more = icmp sle i64 %next, %length",
+                "br i1 %more, label %run, label %rest",
+            ],
             "rest": [
                 "%left = sub i64 %length, %loop.i",
                 "%any = icmp sgt i64 %left, 0",
@@ -79,13 +91,12 @@ class _Kernel:
                 vectors.broadcast("%lefts", "i32", "%left.small"),
                 f"%mask = icmp slt {indices} <{lane_numbers}>, %lefts",
                 *self._body("tail", masked=True),
+                *sums.widened("%tail.sum", "%after", "%tail.pairs"),
                 "br label %done",
             ],
             "done": [
-                *merged(
-                    "lanes", "[zeroinitializer, %entry], [%sum{0}, %rest], [%tail.sum{0}, %tail]"
-                ),
-                *(line for k in sums for line in self._add_lanes(k)),
+                *sums.wide("%lanes", entry=None, rest="%after", tail="%tail.sum"),
+                *sums.stored("%lanes"),
                 "ret void",
             ],
         }
@@ -97,8 +108,8 @@ class _Kernel:
         return [
             *(load(f"%{name}", "i64", "%chunk", k) for k, name in enumerate(Chunk._fields)),
             load("%members", "ptr", "%streams", 0),
-            load("%row", "i32", "%members", "%slot"),
-            "%is_member = icmp sge i32 %row, 0",
+            load("%cohort", "i32", "%members", "%slot"),
+            "%is_member = icmp sge i32 %cohort, 0",
         ]
 
     def _prologue(self) -> list[str]:
@@ -106,7 +117,7 @@ class _Kernel:
         chunk = Chunk(*(f"%{name}" for name in Chunk._fields))
         lines = [
             load("%table", "ptr", "%streams", 1),
-            f"%numbers = getelementptr [{count} x double], ptr %table, i32 %row",
+            f"%numbers = getelementptr [{count} x double], ptr %table, i32 %cohort",
         ]
         narrow = "bitcast" if scalar == "double" else "fptrunc"
         for k in range(count):
@@ -119,15 +130,32 @@ class _Kernel:
                 lines.append(load(array := f"%array{k}", "ptr", f"%stream{k}", chunk.leaf))
             element, start = self.storage[stream].element, chunk.start(stream.place)
             lines.append(f"%p{k} = getelementptr {element}, ptr {array}, i64 {start}")
-            if stream.place is Place.VECTOR:
+            if stream.place.is_uniform:
                 lines.append(f"%own{k} = load {element}, ptr %p{k}")
                 lines.append(self.vectors.broadcast(f"%vector{k}", element, f"%own{k}"))
         return lines
 
+    def _invariants(self) -> list[str]:
+        """LLVM would leave these inside the loop, as none of its optimizing passes run."""
+        lines, uniform = [], self.uniform
+        for i, (op, operands) in enumerate(self.step.instructions):
+            match op:
+                case Number(position):
+                    uniform[i] = f"%number{position}"
+                case Stream(place) if place.is_uniform:
+                    uniform[i] = f"%vector{self.step.streams.index(op)}"
+                case Operation() if op is OPERATIONS["zeros_like"]:
+                    uniform[i] = "zeroinitializer"
+                case Operation(is_random=False) if all(j in uniform for j in operands):
+                    uniform[i] = f"%begin.{i}"
+                    lines += self._operation(op, uniform[i], [uniform[j] for j in operands])
+                case float():
+                    uniform[i] = self.vectors.constant(op)
+        return lines
+
     def _body(self, block: str, masked: bool) -> list[str]:
-        step, vectors = self.step, self.vectors
-        F, B, mask = self.spellings["F"], self.spellings["B"], "%mask" if masked else None
-        number = {s: k for k, s in enumerate(step.streams) if s.place is not Place.VECTOR}
+        step, mask = self.step, "%mask" if masked else None
+        number = {s: k for k, s in enumerate(step.streams) if not s.place.is_uniform}
         at = {stream: f"%{block}.p{k}" for stream, k in number.items()}
         lines = [
             f"{at[stream]} = getelementptr {self.storage[stream].element}, ptr %p{k}, i64 %loop.i"
@@ -135,21 +163,16 @@ class _Kernel:
         ]
         values: list[str] = []
         for i, (op, operands) in enumerate(step.instructions):
-            value = f"%{block}.{i}"
+            values.append(value := self.uniform.get(i, f"%{block}.{i}"))
             match op:
-                case Number(position):
-                    value = f"%number{position}"
-                case Stream(Place.VECTOR):
-                    value = f"%vector{step.streams.index(op)}"
+                case _ if i in self.uniform:
+                    pass
                 case Stream(gives_rounding=True):
                     lines += self.storage[op].load_rounding(value, at[op], mask)
                 case Stream():
                     lines += self.storage[op].load(value, at[op], mask)
                 case Operation():
                     lines += self._operation(op, value, [values[j] for j in operands])
-                case _:
-                    value = vectors.constant(op)
-            values.append(value)
 
         for pointer in at.values() if step.sums and not masked else ():
             lines.append(f"{pointer}.ahead = getelementptr i8, ptr {pointer}, i64 {READ_AHEAD}")
@@ -157,41 +180,18 @@ class _Kernel:
         for stream, i in step.stores:
             is_rounded = getattr(step.instructions[i].op, "rounds_to", None) == stream.dtype
             lines += self.storage[stream].store(values[i], at[stream], mask, is_rounded)
-        widen = "bitcast" if vectors.scalar == "double" else "fpext"
         for k, i in enumerate(step.sums):
-            term = values[i]
-            if masked:
-                term = f"%tail.term{k}"
-                lines.append(f"{term} = select {B} %mask, {F} {values[i]}, {F} zeroinitializer")
-            lines.append(f"%{block}.wide{k} = {widen} {F} {term} to {self.wide}")
-            lines.append(f"%{block}.sum{k} = fadd {self.wide} %sum{k}, %{block}.wide{k}")
+            lines += self.sums.term(block, k, values[i], mask)
         return lines
 
     def _operation(self, operation: Operation, result: str, operands: list[str]) -> list[str]:
         if operation.llvm:
             text = operation.llvm.format(*operands, r=result, **self.spellings)
             return list(map(str.strip, text.splitlines()))
-        if operation is OPERATIONS["uniform"]:
-            return uniform_lines(self.vectors, result, *operands[1:])
-        if operation.rounds_to and operation.array_api == "dither":
+        if operation.is_random and operation.rounds_to:
             return dither_lines(self.vectors, operation.rounds_to, result, *operands)
+        if operation.is_random:
+            return uniform_lines(self.vectors, result, *operands[1:])
         if operation.rounds_to:
             return Storage(operation.rounds_to, self.vectors).round(result, *operands)
         return elementary_lines(operation.array_api, self.vectors, result, *operands)
-
-    def _add_lanes(self, k: int) -> list[str]:
-        """Fold a sum's lanes pairwise, in a fixed order, and store it."""
-        lines, value, lanes = [], f"%lanes{k}", self.vectors.lanes
-        while lanes > 1:
-            whole, half, name = f"<{lanes} x double>", lanes // 2, f"%fold{k}.{lanes}"
-            for side, start in (("low", 0), ("high", half)):
-                picks = ", ".join(f"i32 {start + lane}" for lane in range(half))
-                operands = f"{whole} {value}, {whole} poison, <{half} x i32> <{picks}>"
-                lines.append(f"{name}.{side} = shufflevector {operands}")
-            lines.append(f"{name} = fadd <{half} x double> {name}.low, {name}.high")
-            value, lanes = name, half
-        return [
-            *lines,
-            f"%result{k} = getelementptr double, ptr %sums, i64 {k}",
-            f"store <1 x double> {value}, ptr %result{k}, align 8",
-        ]

@@ -1,6 +1,7 @@
 """Launches passes on CuPy arrays, on their own device and its current stream."""
 
 import functools
+import math
 import operator
 import struct
 from collections.abc import Iterable, Sequence
@@ -50,6 +51,7 @@ class CudaStore(PackedStore):
 class CudaRunner(PackedRunner):
     library: CuPy
     shortest_chunk, longest_chunk, chunks_wanted = source.THREADS * source.LANES, 1 << 14, 4096
+    shortest_row = math.inf  # a CUDA block needs more than a row to keep its threads busy
 
     def __init__(self, table: Table, store: Store, leaves: Sequence[int], in_place: bool) -> None:
         super().__init__(table, store, leaves, in_place)
@@ -63,14 +65,14 @@ class CudaRunner(PackedRunner):
         self._partials = table.shared.setdefault(device, Partials(self.library, device))
 
     @functools.cached_property
-    def _chunks(self) -> tuple[Array, Array]:
-        """On the device: the chunks, and where those of each slot start."""
-        starts = self.chunks[:, SLOT].searchsorted(np.arange(len(self.leaves) + 1)).astype(np.int64)
-        adopt, device = self.library.adopt, self.like.device
-        return adopt(self.chunks, device), adopt(starts, device)
+    def _starts(self) -> Array:
+        """On the device, where the chunks of each slot start."""
+        starts = self.chunks[:, SLOT].searchsorted(np.arange(len(self.leaves) + 1))
+        return self.library.adopt(starts.astype(np.int64), self.like.device)
 
     def bind(self, step: Pass) -> Launch:
-        table, count, (all_chunks, _) = self.table, len(step.sums), self._chunks
+        table, count = self.table, len(step.sums)
+        all_chunks = self.library.adopt(self.chunks_of(step), self.like.device)
         columns = [table.columns[name] for name in step.names.columns]
         header = struct.Struct(f"{len(source.HEADER) + len(step.streams)}q").pack
         kernels = functools.cache(functools.partial(self._kernel, step))
@@ -142,7 +144,7 @@ class CudaRunner(PackedRunner):
         cupy, leaves = self.library.cupy, len(self.leaves)
         with self._device:
             roots = cupy.empty((count, leaves), self.dtype)
-        pointers = partials, self._chunks[1].data.ptr, roots.data.ptr
+        pointers = partials, self._starts.data.ptr, roots.data.ptr
         packed = np.array([(*pointers, leaves, count)], source.ADD_ROWS_DTYPE)
         kernel = _compile(cupy, source.add_rows_module(self.dtype), "add_rows")
         self._start(kernel, -(-roots.size // source.THREADS), packed)

@@ -191,13 +191,17 @@ def _kernel(name: str, step: Pass, capacity: int) -> str:
     before, loads, stores, after = [], [], [], []
     pointers = [
         *(f"const long long {name} = chunk[{k}];" for k, name in enumerate(chunk)),
-        "const int row = a.members < 0 ? 0 : WORD(a.members, slot / 2) >> slot % 2 * 32;",
-        "if (row < 0) continue;",
-        *(f"const {scalar} n{k} = {number.format(f'{count} * row + {k}')};" for k in range(count)),
+        "const int cohort = a.members < 0 ? 0 : WORD(a.members, slot / 2) >> slot % 2 * 32;",
+        "if (cohort < 0) continue;",
+        *(
+            f"const {scalar} n{k} = {number.format(f'{count} * cohort + {k}')};"
+            for k in range(count)
+        ),
     ]
     for k, stream in enumerate(step.streams):
-        if stream.place is Place.VECTOR:
-            pointers.append(f"const {scalar} own{k} = ((const {scalar}*)a.streams[{k}])[slot];")
+        if stream.place.is_uniform:
+            own = f"((const {scalar}*)a.streams[{k}])[{chunk.start(stream.place)}]"
+            pointers.append(f"const {scalar} own{k} = {own};")
             continue
         is_callers = stream.place >= Place.CALLER
         array = f"WORD(a.addresses, a.streams[{k}] + leaf)" if is_callers else f"a.streams[{k}]"
@@ -238,7 +242,7 @@ def _element(step: Pass, scalar: str) -> list[str]:
         match op:
             case Number(position):
                 value = f"n{position}"
-            case Stream(Place.VECTOR):
+            case Stream(place) if place.is_uniform:
                 value = f"own{step.streams.index(op)}"
             case Stream(gives_rounding=True):
                 exact = f"v{step.streams.index(op)}.lane[j]"
