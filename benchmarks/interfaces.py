@@ -131,6 +131,12 @@ def computing(xs: Arrays, gs: Arrays) -> Contest:
     return partial(ao.Optimizer(ao.Adam()).compute_step, xs, gs), others
 
 
+def alternating(xs: Arrays, gs: Arrays) -> Step:
+    opt = ao.Optimizer(ao.Adam())
+    turns = itertools.cycle([opt.step, opt.compute_step])
+    return lambda: next(turns)(xs, gs)
+
+
 def starting(xs: Arrays, gs: Arrays) -> Contest:
     own, (_, tensors) = fresh(xs), in_torch(fresh(xs), gs)
     return lambda: ao.Optimizer(ao.Adam()).step(own, gs), [
@@ -200,6 +206,7 @@ WAYS = {
     "groups": Way(partial(laid_out, groups={"*0": {"lr": 1e-4}})),
     "project, a maximum": Way(partial(laid_out, project=lambda x: np.maximum(x, 0)), 52),
     "compute_step": Way(computing),
+    "step and compute_step in turn": Way(beside_dense(alternating)),
     "update": Way(updating, 44),
     "minimize, a step": Way(beside_dense(minimizing)),
     "minimize with gtol, a step": Way(beside_dense(partial(minimizing, gtol=1e-9))),

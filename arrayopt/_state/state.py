@@ -82,6 +82,8 @@ class State:
         """While it does so, the paths and the parameters as they were given."""
         self.plan: object = None
         """What the last step has worked out, for the next one to use again."""
+        self.spare_plans: list[Any] = []
+        """Those of earlier steps, if they suit the same stores."""
 
     def copy(self) -> State:
         new = State.__new__(State)

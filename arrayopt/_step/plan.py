@@ -20,6 +20,7 @@ from .options import Recipe
 from .pooling import run_blocks
 from .ranks import Ranks
 
+MOST_SPARE_PLANS = 2
 _run_quietly = np.errstate(all="ignore")(run_blocks)  # kernels do not warn either
 
 
@@ -91,13 +92,36 @@ def planned(
         and not state.pending
         and (arrays := plan.operands.load(params, grads, settings))
     ):
-        call = CheckedCall(params, grads, settings, mode, backend, state.originals)
-        if type(plan) is Plan and (plan.key, plan.mode) == (settings.key, mode):
-            call.remember_gradients(plan.operands.call)
-        plan = Plan(settings, Operands(call))
-        if not (arrays := plan.operands.load(params, grads, settings)):
-            raise ValueError("params or grads changed while the step was checking them")
-        state = plan.lay_out(function, settings, state)
+        plan, arrays, state = _replanned(function, settings, params, grads, state, mode, backend)
     if plan.blocks.cohorts is not state.cohorts or plan.blocks.missing != plan.operands.missing:
         state, plan.blocks = form_blocks(state, plan.kinds, plan.operands.missing, plan.needs_run)
     return plan, arrays, state
+
+
+def _replanned(
+    function: Function, settings: Settings, params: Tree, grads: Tree,
+    state: State, mode: Mode, backend: str | None,
+) -> tuple[Plan, list[Array], State]:  # fmt: skip
+    """A loop may alternate between kinds of call, so the last few plans for a layout are kept."""
+    last = state.plan if type(state.plan) is Plan and state.plan.key == settings.key else None
+    # Each state of `update` has its own stores, and holds only the lock of its last plan.
+    known = [last, *state.spare_plans] if last and mode is not UPDATE and not state.pending else []
+    for plan in known[1:]:
+        if plan.mode is mode and (arrays := plan.operands.load(params, grads, settings)):
+            state = state.copy()
+            state.plan, state.spare_plans = plan, [each for each in known if each is not plan]
+            return plan, arrays, state
+
+    call = CheckedCall(params, grads, settings, mode, backend, state.originals)
+    if last and last.mode is mode:
+        call.remember_gradients(last.operands.call)
+    plan = Plan(settings, Operands(call))
+    if not (arrays := plan.operands.load(params, grads, settings)):
+        raise ValueError("params or grads changed while the step was checking them")
+    new = plan.lay_out(function, settings, state)
+    is_laid_out_alike = (
+        last and last.operands.call.groups == call.groups
+        and (new.stores, new.records) == (state.stores, state.records)
+    )  # fmt: skip
+    new.spare_plans = known[:MOST_SPARE_PLANS] if is_laid_out_alike else []
+    return plan, arrays, new

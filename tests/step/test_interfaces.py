@@ -1,6 +1,7 @@
 """What is particular to `Optimizer`, `update` and `explain`."""
 
 import copy
+import itertools
 import pickle
 
 import array_api_strict
@@ -9,6 +10,7 @@ import pytest
 from llvmlite import binding
 
 import arrayopt as ao
+from arrayopt._step import plan
 
 from ..policies import all_policies, both_floats, every_policy, name_of, random_run
 from ..ways import FUSED, Way, assert_close, assert_same
@@ -111,3 +113,33 @@ def test_explain_shows_one_pass_when_nothing_is_summed():
     assert ao.explain(ao.Adam(nonfinite="propagate"), np.float64).count("define void") == 1
     with pytest.raises(ValueError, match="dtype='int8'"):
         ao.explain(ao.Adam(), "int8")
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [ao.Padam(groups={"1": {"lr": 0.1}}), ao.YellowFin(average=0.9, accumulate=2)],
+    ids=str,
+)
+def test_a_loop_that_alternates_its_calls_plans_each_kind_once(view_way, policy, monkeypatch):
+    def call(opt, x, g, kind):
+        g = view_way.arrays(g)
+        if kind == "rows":
+            return opt.step(x, [ao.Rows([1], g[0][:1]), g[1]])
+        if kind == "none":
+            return opt.step(x, [None, g[1]])
+        changes = opt.compute_step(x, g)
+        for each, change in zip(x, changes, strict=True):
+            each += change
+
+    start, grads = random_run(0, [(3, 2), (4,)], 12)
+    x, y, opt = view_way.arrays(start), view_way.arrays(start), view_way.optimizer(policy)
+    reloaded, checked_call = copy.deepcopy(opt), plan.CheckedCall
+    for t, (g, kind) in enumerate(zip(grads, itertools.cycle(["rows", "change", "none"]))):
+        monkeypatch.setattr(plan, "CheckedCall", checked_call)
+        if t == 9:  # the earlier plans are for memory that is now given up
+            opt.reset("1")
+            reloaded.reset("1")
+        call(reloaded := copy.deepcopy(reloaded), y, g, kind)
+        monkeypatch.setattr(plan, "CheckedCall", checked_call if t % 9 < 3 else None)
+        call(opt, x, g, kind)
+        assert_same(view_way.numpy(x), view_way.numpy(y))
