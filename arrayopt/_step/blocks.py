@@ -67,6 +67,8 @@ class Blocks:
     moving: list[StepBlock]
     only: StepBlock | None
     """Set if one cohort moves, and its program may simply be called."""
+    checksum: int | None = None
+    """What the ranks of a parallel step compare."""
 
 
 def form_blocks(

@@ -14,6 +14,7 @@ from .._policy.settings import Numbers, Settings
 from .._state.accumulation import Share
 from .._state.state import State
 from ..projections import needs_whole_arrays
+from .blocks import Blocks
 from .refusals import BadGradient
 
 INLINE_VALUES = 62
@@ -34,7 +35,7 @@ class Ranks:
 
     def agree_on(
         self, state: State, settings: Settings, numbers: list[Numbers],
-        share: Share | None, blocks: Sequence[Block],
+        share: Share | None, blocks: Blocks,
     ) -> None:  # fmt: skip
         """Note the step that is about to run."""
         for group in (settings.groups[cohort.group] for cohort in state.cohorts if cohort.moves):
@@ -46,15 +47,10 @@ class Ranks:
                 )
             if self.is_sharded and needs_whole_arrays(group.project):
                 raise ValueError(f"{group.project!r} needs whole arrays, so it cannot be sharded")
-        counts = [(each.after(state.t - state.since).steps, each.moves) for each in state.cohorts]
-        self.signature = (
-            (state.t, share, [n for own in numbers for n in own if not callable(n)]),
-            [
-                (k, r.dtype, r.rule, counts[state.cohort_of[r.position or 0]])
-                for k, r in state.records.items()
-            ],
-            [list(block.members.rows) for block in blocks if self.is_sharded],
-        )
+        if blocks.checksum is None:
+            blocks.checksum = _checksum(state, blocks.moving if self.is_sharded else ())
+        given = [number for own in numbers for number in own if not callable(number)]
+        self.signature = state.t, share, given, blocks.checksum
 
     def norms(self, pieces: ArrayLike) -> NDArray[np.float64]:
         """Of whole arrays, from those of each rank's pieces."""
@@ -68,8 +64,9 @@ class Ranks:
 
     def confirm(self, norm: float | None) -> float | None:
         """The last exchange before the commit. It gives the whole gradient's norm."""
-        whole, self._is_settled = float(self.norms(norm or 0)), True
-        return whole if self.is_sharded and norm is not None else norm
+        whole = self.norms(norm or 0) if self.is_sharded else self.add([])
+        self._is_settled = True
+        return float(whole) if self.is_sharded and norm is not None else norm
 
     def fail(self, failure: Exception) -> None:
         """Tell the others, unless they know. A `BadGradient` has them all skip the step."""
@@ -112,3 +109,13 @@ class Ranks:
                 raise error[0](f"on rank {rank}: {error[1]}")
         if own is None:
             raise BadGradient
+
+
+def _checksum(state: State, blocks: Sequence[Block]) -> int:
+    """Of what holds for as long as the blocks do: each leaf's kind, and how far it lags the run."""
+    lags = [(each.moves, each.steps - each.moves * state.since) for each in state.cohorts]
+    leaves = [
+        (path, each.dtype, each.rule, lags[state.cohort_of[each.position or 0]])
+        for path, each in state.records.items()
+    ]
+    return zlib.crc32(repr((leaves, [list(block.members.rows) for block in blocks])).encode())

@@ -52,7 +52,7 @@ def take_step(
     inputs = numbers, source.values, share, t - source.since, state.may_overflow
     try:
         if ranks:
-            ranks.agree_on(source, settings, numbers, share, plan.blocks.moving)
+            ranks.agree_on(source, settings, numbers, share, plan.blocks)
         if not weight:
             if ranks:
                 ranks.signature = "no weight"
