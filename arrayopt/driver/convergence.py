@@ -28,6 +28,8 @@ FEWEST_PROBES, MOST_PROBES = 3, 10
 PROBE_LENGTH = 10
 """In tolerances. Noise looks like a minimum at the probe's own distance, which must be too far."""
 FAR = 30
+UNEVEN = 100
+"""Within this factor, the units of the elements are as good as their own sizes."""
 BLOCK = 1 << 14
 """Work goes by blocks of this many elements where that spares the memory of a whole vector."""
 
@@ -46,6 +48,7 @@ class Distance:
         self._model, self._team, self._is_sample = Model(x), team, is_sample
         self._epsilon = max(EPSILONS[part_dtype(leaf.dtype)] for leaf in self._model.leaves)
         self._tolerance = max(tolerance, 4 * self._epsilon)
+        self._probe_length = min(PROBE_LENGTH * self._tolerance, 0.1)
         self._scale = None
         if x_scale is not None:
             self._scale = np.where((scale := self._flat(x_scale)) > 0, scale, 1.0)
@@ -99,7 +102,24 @@ class Distance:
             return math.inf if is_flat else 0.0
         if not gradient_at or self._is_far(g, peak):
             return math.inf
-        return self._newton_length(g, scale, gradient_at)
+        length = self._newton_length(g, scale, gradient_at)
+        return length if length == math.inf or self._is_level(g, gradient_at) else math.inf
+
+    def _is_level(self, g: Vector, gradient_at: GradientAt) -> bool:
+        """Whether a small change of each element, relative to itself, outweighs the gradient.
+
+        The Newton step can miss an element that is far smaller than its unit, or far larger.
+        """
+        sizes = np.maximum(np.abs(self._x), np.abs(self._start))
+        ratios = (sizes / self._all_units())[sizes > 0]
+        if self._largest([ratios]) * self._largest([1 / ratios]) <= UNEVEN:
+            return True
+        slope, back = self._largest([g * sizes]), np.where(self._start < self._x, -1.0, 1.0)
+        for direction in (back, -back):  # a bound may be in the way of one
+            change = self._hessian_times(direction, g, sizes, gradient_at)
+            if change is not None and slope <= self._probe_length * self._largest([change]):
+                return True
+        return False
 
     def _is_curved(self, g: Vector, gradient_at: GradientAt) -> bool:
         units = self._all_units()
@@ -135,7 +155,7 @@ class Distance:
     def _hessian_times(
         self, direction: Vector, g: Vector, units: Vector, gradient_at: GradientAt
     ) -> Vector | None:
-        length = min(PROBE_LENGTH * self._tolerance, 0.1) / (self._largest([direction]) or 1.0)
+        length = self._probe_length / (self._largest([direction]) or 1.0)
         for move in (length, -length):  # one side may be outside the function's domain
             if (other := gradient_at(self._tree(move * direction * units + self._x))) is None:
                 return None

@@ -77,6 +77,46 @@ def test_a_start_at_the_solution_is_told_from_a_run_that_cannot_move():
     assert not minimize(regression, solution + 1, ao.SGD(lr=1e-30), args=(X, y)).success
 
 
+def decay_fit(amplitude, lifetime):
+    t = np.linspace(0, 4 * lifetime, 50)
+    truth = np.array([amplitude, lifetime, amplitude / 10])
+
+    def fun(x):
+        fall = np.exp(-t / x[1])
+        residual = x[0] * fall + x[2] - amplitude * np.exp(-t / lifetime) - truth[2]
+        return residual @ residual / 2, [fall, x[0] * fall * t / x[1] ** 2, 1 + 0 * t] @ residual
+
+    return fun, truth * [0.5, 2, 0.5], truth
+
+
+def bowl_in_units(*units):
+    units = np.array(units)
+    return lambda x: (np.sum((x / units - 1) ** 2), 2 * (x / units - 1) / units), 0 * units, units
+
+
+@pytest.mark.parametrize(
+    "problem", [decay_fit(1e-9, 1.0), decay_fit(1e-9, 1e5), bowl_in_units(1e-5, 1.0)]
+)
+@pytest.mark.parametrize("rule", [ao.YellowFin, ao.Padam, ao.Adam])
+@np.errstate(all="ignore")
+def test_a_run_is_no_success_while_its_small_parameters_are_wrong(problem, rule):
+    fun, x0, truth = problem
+    result = minimize(fun, x0, rule(), maxiter=2000)
+    assert not result.success or np.allclose(result.x / truth, 1, atol=0.01)
+
+
+@pytest.mark.parametrize("bounds", [None, (None, 2)])
+@pytest.mark.parametrize("x0", [[1.9, 0], [1.9, 1e-17], [1.9, 1e-6], [2, 1e-9]], ids=str)
+def test_an_element_whose_minimum_is_zero_need_not_be_exact_relative_to_itself(x0, bounds):
+    H, push = np.array([[2.0, 1], [1, 3]]), np.array([-1.0 if bounds else 0, 1e-17])
+
+    def fun(x):
+        return (x - [2, 0]) @ (H @ (x - [2, 0]) / 2 + push), H @ (x - [2, 0]) + push
+
+    steps = 5 if x0[0] == 2 else 100
+    assert minimize(fun, x0, ao.SGD(lr=0.1, bounds=bounds), maxiter=steps).success
+
+
 def test_a_noisy_function_on_a_bound_does_not_stop_by_chance():
     rng = np.random.default_rng(0)
 
