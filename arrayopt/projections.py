@@ -23,30 +23,34 @@ Axis = Annotated[int | None, Integers(-64)]
 
 
 class _Projection(Checked):
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, *, stacked: bool = False) -> Array:
+        """With `stacked`, each entry of the first axis is an array to project."""
         xp, dtype = array_namespace(x), dtype_name(x)
         if dtype not in PARAMETER_DTYPES:
             raise TypeError(f"{self!r} needs floating-point numbers, and not {dtype}")
         if not math.prod(x.shape):
             return x
         wide = xp.astype(x, getattr(xp, state_dtype(dtype)), copy=False)
-        return xp.astype(self._nearest(xp, wide), x.dtype, copy=False)
+        return xp.astype(self._nearest(xp, wide, tuple(x.shape[stacked:])), x.dtype, copy=False)
 
-    def _nearest(self, xp: Namespace, x: Array) -> Array:
+    def _nearest(self, xp: Namespace, x: Array, shape: tuple[int, ...]) -> Array:
+        """`shape` is that of one array, at the end of the shape of `x`."""
         raise NotImplementedError
 
 
 class _OfSlices(_Projection):
     axis: int | None
 
-    def _nearest(self, xp: Namespace, x: Array) -> Array:
+    def _nearest(self, xp: Namespace, x: Array, shape: tuple[int, ...]) -> Array:
         if self.axis is None:
-            return xp.reshape(self._of_rows(xp, xp.reshape(x, (-1,))), x.shape)
-        if not -x.ndim <= (axis := int(self.axis)) < x.ndim:
+            rows = xp.reshape(x, (*x.shape[: x.ndim - len(shape)], -1))
+            return xp.reshape(self._of_rows(xp, rows), x.shape)
+        if not -len(shape) <= self.axis < len(shape):
             raise ValueError(
-                f"{self!r} cannot take an array of shape {tuple(x.shape)}; use groups to give it "
-                "to some leaves only"
+                f"{self!r} cannot take an array of shape {shape}; use groups to give it to some "
+                "leaves only"
             )
+        axis = int(self.axis) % len(shape) - len(shape)
         return xp.moveaxis(self._of_rows(xp, xp.moveaxis(x, axis, -1)), -1, axis)
 
     def _of_rows(self, xp: Namespace, x: Array) -> Array:
@@ -142,11 +146,11 @@ class Orthogonal(_Projection):
     [[1.0, 0.0], [0.0, -1.0]]
     """
 
-    def _nearest(self, xp: Namespace, x: Array) -> Array:
-        if x.ndim < 2:
+    def _nearest(self, xp: Namespace, x: Array, shape: tuple[int, ...]) -> Array:
+        if len(shape) < 2:
             raise ValueError(
-                f"{self!r} needs a matrix, and not shape {tuple(x.shape)}; use groups to give it "
-                "to some leaves only"
+                f"{self!r} needs a matrix, and not shape {shape}; use groups to give it to some "
+                "leaves only"
             )
         left, _, right = xp.linalg.svd(x, full_matrices=False)
         return left @ right

@@ -11,7 +11,8 @@ import scipy.optimize
 import arrayopt as ao
 from arrayopt.projections import Ball, Orthogonal, Simplex, Sphere
 
-from .ways import Way, assert_close, assert_same
+from .policies import random_run
+from .ways import FUSED, Way, assert_close, assert_same
 
 every_library = pytest.mark.parametrize(
     "library",
@@ -190,3 +191,16 @@ def test_bounds_that_would_spoil_a_projection_are_refused():
     for project, bounds in (ao.projections.Simplex(), (0, None)), (ao.projections.Ball(), (-1, 1)):
         with pytest.raises(ValueError, match="both bounds and"):
             step(project, bounds)
+
+
+@pytest.mark.parametrize(
+    "project", [Ball(2), Sphere(axis=0), Simplex(axis=-1), Orthogonal()], ids=repr
+)
+def test_equal_leaves_are_projected_together_as_each_would_be_alone(way, project):
+    if way.emulated:
+        pytest.skip("the emulated arrays lack the arithmetic that projections need")
+    x, grads = random_run(0, [(3, 2), (3, 2), (2, 2), (3, 2)], 3)
+    policy = ao.Adam(lr=0.1, project=project, groups={"3": {"project": Ball(0.5)}})
+    alone = ao.Adam(lr=0.1, project=lambda a: project(a))
+    alone.groups = {"3": {"project": lambda a: Ball(0.5)(a)}}
+    assert_close(way.trajectory(policy, x, grads), FUSED.trajectory(alone, x, grads))

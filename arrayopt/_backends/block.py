@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from .._arrays.errors import leaf_name
 from .._arrays.fields import Outer
 from .._arrays.types import Array, Write
+from .._tracing.program import as_key
 from .backend import Launchers, Members
 
 
@@ -137,7 +138,7 @@ class Block:
         found: dict[object, list[int]] = {}
         kinds = map(self.runner.scratch.kinds.__getitem__, slots)
         for slot, key in zip(slots, zip(kinds, *traits, strict=True), strict=True):
-            found.setdefault(key, []).append(slot)
+            found.setdefault(as_key(key), []).append(slot)
         return found.values()
 
     def _argument(self, argument: object, slots: list[int]) -> object:

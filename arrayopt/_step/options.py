@@ -3,9 +3,9 @@
 import math
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -24,6 +24,7 @@ from .._arrays.leaves import projected_leaf
 from .._arrays.libraries import NUMPY, library_of
 from .._arrays.random import draw_key
 from .._arrays.types import Array, Traced
+from .._policy.math import takes_stacks
 from .._policy.settings import StaticSettings
 from .._policy.signature import Setting, by_field
 from .._state.cohorts import share_of_latest
@@ -31,6 +32,7 @@ from .._tracing.graph import Scope
 from .._tracing.passes import Stream
 from .._tracing.standins import Element
 from .._tracing.trace import Trace
+from ..projections import is_built_in
 from .checks import G, X
 from .constraints import Constraints, is_blocked
 from .refusals import BadGradient, SquareOverflows
@@ -228,7 +230,9 @@ class Options(Constraints):
     def projected(self, x: Traced) -> Traced:
         if self.policy.project is None:
             return x
-        [new] = self.trace.call_on_arrays(_project, [Array], [self.policy.project, x, self.dtype])
+        takes_all = self.trace.holds_for(all, self.trace.pure(is_built_in, self.policy.project))
+        function = _project_stack if takes_all else _project
+        [new] = self.trace.call_on_arrays(function, [Array], [self.policy.project, x, self.dtype])
         return self.xp.where(new == self.rounded(x), x, new) if self.is_narrow else new
 
     def confined(self, x: Traced, offset: Traced, hold: Callable[[Traced], Traced]) -> Traced:
@@ -307,3 +311,8 @@ def _project(function: Callable[[Array], Array], x: Array, dtype: str) -> Array:
     )
     new = projected_leaf(library, function, x)
     return to_pairs(library.xp, new) if dtype in PARTS else new
+
+
+@takes_stacks
+def _project_stack(function: Any, x: Array, dtype: str, stacked: bool = False) -> Array:
+    return _project(partial(function, stacked=stacked), x, dtype)
