@@ -1,9 +1,11 @@
 """Milliseconds from the first import to the end of a first Adam step, in a new process, and the
-most memory that later steps allocate."""
+most memory that later steps allocate. Bytecode is cached, as pip leaves it."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 
 import arrayopt as ao
@@ -11,6 +13,7 @@ import arrayopt as ao
 from .timing import print_header, print_row, random_arrays
 
 FIRST_STEPS = {
+    "NumPy's import alone": "\nimport numpy",
     "arrayopt": """
 import numpy as np, arrayopt as ao
 ao.Optimizer(ao.Adam()).step(np.zeros(1000, "f4"), np.ones(1000, "f4"))""",
@@ -29,9 +32,10 @@ torch.optim.Adam([x], fused=True).step()""",
 }
 
 
-def milliseconds(script: str) -> float:
+def milliseconds(script: str, cache: str) -> float:
     timed = f"import time\nt = time.perf_counter(){script}\nprint(time.perf_counter() - t)"
-    return 1e3 * float(subprocess.check_output([sys.executable, "-c", timed]))
+    cached = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    return 1e3 * float(subprocess.check_output([sys.executable, "-c", timed], env=cached))
 
 
 def steady_peak_bytes(policy: ao.Policy) -> int:
@@ -47,10 +51,12 @@ def steady_peak_bytes(policy: ao.Policy) -> int:
 
 
 def main() -> None:
-    rounds = [[milliseconds(script) for script in FIRST_STEPS.values()] for _ in range(7)]
+    with tempfile.TemporaryDirectory() as cache:
+        scripts = FIRST_STEPS.values()
+        _, *rounds = ([milliseconds(script, cache) for script in scripts] for _ in range(8))
     times = list(map(statistics.median, zip(*rounds, strict=True)))
     print_header(*FIRST_STEPS, "optax over arrayopt")
-    print_row(*times, times[1] / times[0])
+    print_row(*times, times[2] / times[1])
     print()
     policies = (ao.Adadelta(), ao.Padam(), ao.YellowFin(), ao.Adam())
     print_header("4 MB of parameters", *(type(policy).__name__ for policy in policies))

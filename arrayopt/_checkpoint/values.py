@@ -21,6 +21,7 @@ from .._policy.policy import OPTIONS, Policy
 from .._policy.ranges import is_array
 from ..solvers._fista import FISTA
 from ..solvers._lbfgs import LBFGS
+from . import labelled
 from .archive import Arrays
 
 _PLAIN = {type(None), bool, int, float, str}
@@ -55,6 +56,8 @@ class Encoder:
             return str(value)
         if type(value) is complex:
             return {"complex": [value.real, value.imag]}
+        if labelled.kind_of(type(value)):
+            return {"labelled": self.encode(labelled.parts_of(value), where)}
         if hasattr(value, "_asdict"):
             value = value._asdict()
         if isinstance(value, dict):
@@ -98,7 +101,8 @@ def without_classes(params: Tree, is_in_record: bool = False) -> Tree:
         if is_constant(node):
             is_value = type(node) in _PLAIN or isinstance(node, np.generic | range)
             return None if not is_value and (is_in_record or callable(node)) else node
-        return np.asarray(node) if is_labelled(node) and not library_of(node) else node
+        is_foreign = is_labelled(node) and not (library_of(node) or labelled.kind_of(type(node)))
+        return np.asarray(node) if is_foreign else node
 
     nodes, structure = flatten(params, is_leaf=lambda node: is_record(node) or is_constant(node))
     return structure.unflatten(map(plain, nodes))
@@ -127,6 +131,8 @@ class Decoder:
                 return self._arrays[content][()]
             case "bfloat16":
                 return _as_bfloat16(self._arrays[content])
+            case "labelled":
+                return labelled.rebuilt(self.decode(content))
             case "object":
                 return self._built_in(*content)
             case "code":

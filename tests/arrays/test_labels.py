@@ -1,7 +1,9 @@
 """Labelled arrays and subclasses keep their type, and their labels and units count."""
 
 import copy
+import io
 
+import dateutil.tz
 import numpy as np
 import pandas as pd
 import pytest
@@ -181,3 +183,56 @@ def test_what_could_not_be_written_back_is_refused_before_the_step(x, words):
     with pytest.raises((TypeError, ValueError), match=rf"params\['x.*{words}"):
         opt.step({"x": x}, {"x": x})
     assert opt.t == 0
+
+
+def saved_and_loaded(x, opt=None):
+    ao.save(file := io.BytesIO(), opt or ao.Optimizer(ao.SGD()), {"x": x})
+    opt, loaded = ao.load(file)
+    return opt, loaded["x"]
+
+
+@pytest.mark.parametrize("kind", ["Series", "DataFrame", "DataArray", "0-d DataArray", "Quantity"])
+def test_a_loaded_run_keeps_its_labels_and_goes_on(kind):
+    x, opt, g = KINDS[kind](VALUES), ao.Optimizer(ao.Padam()), {"x": KINDS[kind](VALUES - 2)}
+    opt.step({"x": x}, g)
+    resumed, loaded = saved_and_loaded(x, opt)
+    assert dress(loaded) == dress(x)
+    if kind in ("Series", "DataFrame", "DataArray"):
+        g = {"x": g["x"][::-1]}  # which only the labels can put right
+    assert_same(np.array(resumed.step({"x": loaded}, g)["x"]), np.array(opt.step({"x": x}, g)["x"]))
+
+
+INDEXES = [
+    pd.RangeIndex(2),
+    pd.Index([0.5, np.nan], name="energy"),
+    pd.Index(["a", None]),
+    pd.Index([1, None], dtype="Int64"),
+    pd.Index([("a", 1), 2], dtype=object, tupleize_cols=False),
+    pd.date_range("2020-03-29", periods=2, tz="Europe/Paris"),
+    pd.DatetimeIndex(["2020-01-01 00:00:00.000000001", None]),
+    pd.period_range("2020Q1", periods=2, freq="Q"),
+    pd.to_timedelta([1.5, 2], "s"),
+    pd.CategoricalIndex(pd.cut([1, 5], [0, 2, 9])),
+    pd.MultiIndex.from_arrays([["a", "b"], pd.interval_range(0, 2)], names=["site", "bin"]),
+]
+
+
+@pytest.mark.parametrize("index", INDEXES, ids=lambda index: str(index.dtype))
+def test_every_kind_of_index_is_saved(index):
+    frame = pd.DataFrame(VALUES, index, index)
+    pd.testing.assert_frame_equal(saved_and_loaded(frame)[1], frame, check_freq=False)
+    array = xr.DataArray(frame.iloc[:, 0].rename("flux"), attrs={"range": [0, 1]})
+    array = array.assign_coords(run=3, weight=(array.dims, [0.1, 0.2]))
+    xr.testing.assert_identical(saved_and_loaded(array)[1], array)
+
+
+def test_labels_that_pandas_cannot_read_back_are_saved_as_text():
+    index = pd.date_range("2020-01-01", periods=2, tz=dateutil.tz.tzoffset("site", 3600))
+    loaded = saved_and_loaded(pd.Series(VALUES[0], index))[1]
+    assert loaded.to_dict() == {str(time): x for time, x in zip(index, VALUES[0], strict=True)}
+
+
+@pytest.mark.parametrize("unit", [u.km / u.s**2, u.ABmag, u.one, u.def_unit("widget")], ids=str)
+def test_every_kind_of_unit_is_saved(unit):
+    loaded = saved_and_loaded(VALUES * unit)[1]
+    assert (str(loaded.unit), loaded.value.tolist()) == (str(unit), VALUES.tolist())
