@@ -213,8 +213,11 @@ def as_option(library: Library, leaf: Leaf, name: str, uploads: Uploads, value: 
 
 def projected_leaf(library: Library, project: Callable[[Array], Array], x: Array) -> Array:
     """Call the user's function, and check what it gives."""
-    leaf = Leaf("", tuple(x.shape), dtype_name(x), "C", library.device(x))
-    new = adopt(library, leaf, name := "the result of project", given := project(library.plain(x)))
+    shape, given = tuple(x.shape), project(library.plain(x))
+    if type(given) is type(x) is np.ndarray and (given.shape, given.dtype) == (shape, x.dtype):
+        return given
+    leaf = Leaf("", shape, dtype_name(x), "C", library.device(x))
+    new = adopt(library, leaf, name := "the result of project", given)
     check_like(leaf, name, given, new)
     return library.astype(new, leaf.dtype)
 

@@ -28,6 +28,7 @@ class Scratch:
         ]
         """Leaves of one kind can be stacked."""
         self._is_complex = leaves[0].parts == 2
+        self._view = functools.cache(store.read) if store.is_packed else store.read
         self._lines = functools.lru_cache(32)(functools.partial(_lines, store))
 
     def read(self, name: str, slots: Sequence[int]) -> Array:
@@ -35,7 +36,9 @@ class Scratch:
         if len(slots) > 1:
             slab = self.store.readable(name).reshape((-1, ALIGNMENT))
             return self._unpadded(slab.take(self._lines(tuple(slots)), axis=0), slots)
-        array = self.store.read(name, slots[0])
+        array = self._view(name, slots[0])
+        if self.store.is_packed:
+            array = array[...]  # a new object, which the function may reshape
         return to_pairs(self.store.library.xp, array) if self._is_complex else array
 
     def write(self, name: str, slots: Sequence[int], value: Array) -> None:
@@ -47,6 +50,11 @@ class Scratch:
             self._unpadded(padded, slots)[...] = value
             slab[lines] = padded
             return
+        if store.is_packed and not self._is_complex:
+            view = self._view(name, slots[0])
+            if type(value) is type(view) and value.shape == leaf.shape:
+                view[...] = value
+                return
         if value.shape != (shape := (*leaf.shape, 2) if self._is_complex else leaf.shape):
             value = library.xp.broadcast_to(value, shape)
         if self._is_complex:
