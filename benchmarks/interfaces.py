@@ -160,7 +160,9 @@ def updating(xs: Arrays, gs: Arrays) -> Contest:
 
 def minimizing(xs: Arrays, gs: Arrays, **options: Any) -> Step:
     steps = 100 if sum(x.size for x in xs) > 10**6 else 5000
-    run: Any = partial(ao.minimize, lambda _: (0.0, gs), xs, jac=True, maxiter=steps, **options)
+    run: Any = partial(
+        ao.minimize, lambda _: (0.0, gs), xs, ao.Adam(), jac=True, maxiter=steps, **options
+    )
     run.steps = steps
     return run
 
@@ -204,7 +206,7 @@ WAYS = {
     "dense, after 40 steps of random None": Way(beside_dense(staggered)),
     "nested dicts": Way(beside_dense(nested)),
     "groups": Way(partial(laid_out, groups={"*0": {"lr": 1e-4}})),
-    "project, a maximum": Way(partial(laid_out, project=lambda x: np.maximum(x, 0)), 52),
+    "project, a maximum": Way(partial(laid_out, project=lambda x: np.maximum(x, 0)), None),
     "compute_step": Way(computing),
     "step and compute_step in turn": Way(beside_dense(alternating)),
     "update": Way(updating, 44),
