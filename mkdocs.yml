@@ -1,6 +1,8 @@
 site_name: arrayopt
 theme: readthedocs
 exclude_docs: /generate.py
+validation:
+  anchors: warn
 plugins:
   - search
   - mkdocstrings:
@@ -12,6 +14,10 @@ plugins:
             heading_level: 3
 nav:
   - index.md
+  - Tutorials:
+      - tutorials/network.md
+      - tutorials/estimator.md
+      - tutorials/fit.md
   - choosing.md
   - yellowfin.md
   - options.md

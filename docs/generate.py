@@ -1,7 +1,9 @@
 """Write rules.md from the policies, and draw the plots of the other pages."""
 
+import contextlib
 import dataclasses
 import inspect
+import re
 import runpy
 from pathlib import Path
 
@@ -91,24 +93,6 @@ def draw_comparison(file):
     figure.savefig(file, dpi=100)
 
 
-def draw_speed(file):
-    """From the first table of performance.md."""
-    _, rows = next(tables("performance.md", "| rule | model"))
-    rules, models = (list(dict.fromkeys(row[i] for row in rows)) for i in (0, 1))
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for i, rule in enumerate(rules):
-        ratios = np.array([float(row[-1]) for row in rows if row[0] == rule])
-        axes.bar(np.arange(len(models)) + 0.2 * i - 0.3, ratios - 1, 0.2, bottom=1, label=rule)
-    axes.set(yscale="log", ylabel="times as fast as the fastest peer", xlabel="parameters")
-    axes.set_xticks(range(len(models)), models)
-    axes.set_yticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
-    axes.minorticks_off()
-    axes.axhline(1, color="black", linewidth=1)
-    axes.legend(frameon=False)
-    figure.savefig(file, dpi=100)
-
-
 def draw_deconvolution(file):
     """From the example of constraints.md."""
     found = runpy.run_path(str(HERE / "examples/deconvolution.py"))
@@ -131,8 +115,18 @@ def draw_deconvolution(file):
     figure.savefig(file, dpi=100)
 
 
+def run_page(page, folder):
+    """Run a page's examples in order. They save their plots in `folder`."""
+    code = "\n".join(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    )
+    with contextlib.chdir(folder):
+        exec(compile(code, str(page), "exec"), {"__name__": "page"})
+
+
 if __name__ == "__main__":
     (HERE / "rules.md").write_text(rules_page(), encoding="utf-8")
-    draw_speed(HERE / "speed.png")
     draw_comparison(HERE / "comparison.png")
     draw_deconvolution(HERE / "deconvolution.png")
+    for tutorial in HERE.glob("tutorials/*.md"):
+        run_page(tutorial.resolve(), tutorial.parent)

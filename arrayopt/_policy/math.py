@@ -36,7 +36,7 @@ def shrink(step: Array, x: Array, lr: float, weight_decay: float) -> Array:
 
 
 def totals(*arrays: Array) -> tuple[float, ...]:
-    """Sum each argument over every array of the model, in float64."""
+    """Sum each argument over every array of the model. The sums accumulate in float64."""
     if trace := ACTIVE.get():
         return trace.totals(*arrays)
     xp = array_namespace(*arrays)
@@ -45,7 +45,7 @@ def totals(*arrays: Array) -> tuple[float, ...]:
 
 
 def norm(array: Array) -> Array:
-    """The Euclidean norm of one array, as a 0-d array. It is summed in float64."""
+    """The Euclidean norm of one array, as a 0-d array. It accumulates in float64."""
     if isinstance(array, Element):
         return array._trace.norm(array)
     xp = array_namespace(array)

@@ -1,8 +1,6 @@
 """Both forms of YellowFin on real problems and on degenerate gradients."""
 
 import functools
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ import arrayopt as ao
 
 from ..policies import both_floats, random_run
 from ..ways import FUSED, assert_close, assert_same
+from . import digits_mlp
 from .yellowfin_by_hand import iterates
 
 scales = pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
@@ -72,17 +71,11 @@ def test_follows_its_documented_equations(settings, start):
         assert_close(opt.step(x, gradient(k, x)), expected, 1e-6, 1e-7)
 
 
-@functools.cache
-def digits_example():
-    return runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/digits_mlp.py"))
-
-
 @scales
 def test_converges_untuned_on_the_mlp_and_stays_converged(scale):
-    example = digits_example()
-    images, _, labels, _ = example["load_data"]()
-    problem = functools.partial(example["loss_and_grads"], X=images[:150], y=labels[:150])
-    history = losses(ao.YellowFin(), problem, example["new_model"](hidden=32), 20_000, scale)
+    images, _, labels, _ = digits_mlp.load_data()
+    problem = functools.partial(digits_mlp.loss_and_grads, X=images[:150], y=labels[:150])
+    history = losses(ao.YellowFin(), problem, digits_mlp.new_model(hidden=32), 20_000, scale)
     assert history[0] > 2
     assert history[4999:].max() < 1e-3
 

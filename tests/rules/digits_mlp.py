@@ -1,10 +1,8 @@
-"""A hand-written MLP on scikit-learn's digits, trained with each rule's default settings."""
+"""A hand-written MLP on scikit-learn's digits."""
 
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-
-import arrayopt as ao
 
 
 def load_data():
@@ -33,19 +31,3 @@ def loss_and_grads(params, X, y):
     back = (error @ params[2].T) * (hidden > 0)
     grads = [X.T @ back, back.sum(axis=0), hidden.T @ error, error.sum(axis=0)]
     return -log_p[np.arange(len(y)), y].mean(), grads
-
-
-def train(policy, X, y, epochs=60, batch_size=32):
-    params, opt, rng = new_model(), ao.Optimizer(policy), np.random.default_rng(0)
-    for _ in range(epochs):
-        for batch in np.array_split(rng.permutation(len(y)), len(y) // batch_size):
-            opt.step(params, loss_and_grads(params, X[batch], y[batch])[1])
-    return params
-
-
-if __name__ == "__main__":
-    X_train, X_test, y_train, y_test = load_data()
-    for policy in (ao.Adadelta(), ao.Padam(), ao.YellowFin()):
-        scores = forward(train(policy, X_train, y_train), X_test)[1]
-        accuracy = np.mean(scores.argmax(axis=1) == y_test)
-        print(f"{type(policy).__name__:10} held-out accuracy {accuracy:.1%}")
