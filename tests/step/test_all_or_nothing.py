@@ -147,7 +147,7 @@ def test_memory_runs_out_at_any_conversion(in_place_way, monkeypatch):
         assert_same(run.contents(), expected[run.opt.t])
         if run.opt.t == 2:
             break
-    assert failing > 2
+    assert failing >= 2  # the argument of each call of project is converted
 
 
 def test_an_error_in_project_changes_nothing(way):
