@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import importlib.util
 import pkgutil
 import re
 import runpy
@@ -15,7 +16,8 @@ import arrayopt as ao
 ROOT = Path(__file__).parents[1]
 MODULES = {module.name for module in pkgutil.walk_packages(ao.__path__, "arrayopt.")}
 MODULES -= {"arrayopt.torch"}
-GENERATE = runpy.run_path(str(ROOT / "docs/generate.py"))
+_spec = importlib.util.spec_from_file_location("generate", ROOT / "docs/generate.py")
+_spec.loader.exec_module(generate := importlib.util.module_from_spec(_spec))
 PAGES = [
     pytest.param(page, marks=[pytest.mark.frameworks] * (page.name == "torch-and-jax.md"))
     for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
@@ -36,16 +38,16 @@ def test_docstrings():
 def test_pages(page, tmp_path):
     """A page's blocks run in order, and make their own assertions."""
     assert "assert" in (text := page.read_text(encoding="utf-8"))
-    GENERATE["run_page"](page, tmp_path)
+    generate.run_page(page, tmp_path)
     if page.parent.name == "tutorials":
         [plot] = tmp_path.glob("*.png")
         assert f"]({plot.name})" in text
 
 
 def test_the_rules_page_is_current_and_the_plots_draw(tmp_path):
-    assert GENERATE["rules_page"]() == (ROOT / "docs/rules.md").read_text(encoding="utf-8")
-    GENERATE["draw_comparison"](tmp_path / "comparison.png")
-    GENERATE["draw_deconvolution"](tmp_path / "deconvolution.png")
+    assert generate.rules_page() == (ROOT / "docs/rules.md").read_text(encoding="utf-8")
+    generate.draw_comparison(tmp_path / "comparison.png")
+    generate.draw_deconvolution(tmp_path / "deconvolution.png")
     assert [file.read_bytes()[1:4] for file in tmp_path.iterdir()] == [b"PNG"] * 2
 
 
