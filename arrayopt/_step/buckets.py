@@ -20,10 +20,13 @@ BUCKET_BYTES = 1 << 26
 class Replica:
     """One rank's model, checked in full. Later calls that look the same need no such check."""
 
-    def __init__(self, model: Model, grads: Tree, settings: Settings, has_weight: bool) -> None:
+    def __init__(
+        self, model: Model, grads: Tree, given: list[Any], settings: Settings, has_weight: bool
+    ) -> None:
+        """`given` has each leaf's entry of `grads`."""
         self.library, self.leaves, self.structure = model.library, model.leaves, model.structure
         self.checksum = zlib.crc32(repr([leaf[:3] for leaf in model.leaves]).encode())
-        self._case, given = (settings.key, has_weight), model.gradients(grads)
+        self._case = settings.key, has_weight
         self.own = [
             i
             for i, group in enumerate(settings.assign(model.paths, model.given))
@@ -33,8 +36,7 @@ class Replica:
         self._flatten = pair_flattener(model.structure, model.paths, grads)
         self._headers = None if model.has_labels else _headers([*model.given, *given])
 
-    def checked_gradients(self, model: Model, grads: Tree) -> dict[int, Array]:
-        given = model.gradients(grads)
+    def checked_gradients(self, given: list[Any]) -> dict[int, Array]:
         return {
             i: to_numpy(checked_dense(self.library, self.leaves[i], given[i])) for i in self.own
         }

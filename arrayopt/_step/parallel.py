@@ -62,8 +62,9 @@ class Parallel:
         if not replica or own is None:
             model = Model(params)
             start = [] if replica else [zlib.crc32(to_numpy(x).tobytes()) for x in model.arrays]
-            replica = Replica(model, grads, settings, weight > 0)
-            own = replica.checked_gradients(model, grads)
+            given = model.gradients(grads)
+            replica = Replica(model, grads, given, settings, weight > 0)
+            own = replica.checked_gradients(given)
         ranks.signature = ranks.signature, replica.checksum, start
         shares = np.zeros(1 + len(replica.leaves))
         shares[1:][replica.own], shares[0] = 1, weight

@@ -63,6 +63,7 @@ class CudaRunner(PackedRunner):
             self.library.cupy.cuda.runtime.getDevice,
         )
         self._partials = table.shared.setdefault(device, Partials(self.library, device))
+        self._tables: dict[bool, Array] = {}
 
     @functools.cached_property
     def _starts(self) -> Array:
@@ -70,9 +71,14 @@ class CudaRunner(PackedRunner):
         starts = self.chunks[:, SLOT].searchsorted(np.arange(len(self.leaves) + 1))
         return self.library.adopt(starts.astype(np.int64), self.like.device)
 
+    def _chunks_on_device(self, step: Pass) -> Array:
+        if (key := step.reads_factors) not in self._tables:
+            self._tables[key] = self.library.adopt(self.chunks_of(step), self.like.device)
+        return self._tables[key]
+
     def bind(self, step: Pass) -> Launch:
         table, count = self.table, len(step.sums)
-        all_chunks = self.library.adopt(self.chunks_of(step), self.like.device)
+        all_chunks = self._chunks_on_device(step)
         columns = [table.columns[name] for name in step.names.columns]
         header = struct.Struct(f"{len(source.HEADER) + len(step.streams)}q").pack
         kernels = functools.cache(functools.partial(self._kernel, step))
